@@ -1,0 +1,136 @@
+// Everything that differs between CUDA and HIP, so that no kernel has to ask.
+//
+// The runtime puts this file before every kernel's source and defines:
+//   LS_ARGUMENT_BYTES   the size of the Rust struct that the kernel is launched with
+//   LS_ARGUMENT_PATH    how that struct travels: 0 by value, 1 constant memory, 2 global memory
+
+// Neither run-time compiler has <stdint.h>.
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define LS_DEVICE static __device__ __forceinline__
+
+#if defined(__CUDACC_RTC__)
+#define LS_NVIDIA 1
+#else
+#define LS_NVIDIA 0
+#endif
+
+// ---- Entry points -------------------------------------------------------------------------------
+
+#if LS_NVIDIA && __CUDA_ARCH__ >= 700 && __CUDACC_VER_MAJOR__ >= 12
+#define LS_IN_PLACE __grid_constant__  // Or an array in the struct is copied to local memory.
+#else
+#define LS_IN_PLACE
+#endif
+
+#if LS_ARGUMENT_PATH == 0
+#define LS_PARAMETER(Args) const LS_IN_PLACE Args args
+#define LS_ARGUMENTS(Args) args
+#elif LS_ARGUMENT_PATH == 1
+extern "C" {
+__constant__ __attribute__((aligned(16))) u8 ls_arguments[LS_ARGUMENT_BYTES];
+}
+#define LS_PARAMETER(Args)
+#define LS_ARGUMENTS(Args) *reinterpret_cast<const Args*>(ls_arguments)
+#else
+#define LS_PARAMETER(Args) const Args* __restrict__ args
+#define LS_ARGUMENTS(Args) *args
+#endif
+
+// Opens a kernel's body, in which `args` is a `const Args&` however it travelled.
+#define LS_KERNEL(name, Args, max_threads)                                             \
+  static_assert(sizeof(Args) == LS_ARGUMENT_BYTES,                                     \
+                "the kernel's argument struct and the Rust one differ in size");       \
+  LS_DEVICE void name##_body(const Args& args);                                        \
+  extern "C" __global__ void __launch_bounds__(max_threads) name(LS_PARAMETER(Args)) { \
+    name##_body(LS_ARGUMENTS(Args));                                                   \
+  }                                                                                    \
+  LS_DEVICE void name##_body(const Args& args)
+
+namespace ls {
+
+// ---- The grid -----------------------------------------------------------------------------------
+// A launch may get fewer blocks than it asked for, so every kernel strides:
+//   for (u64 i = ls::grid_thread(); i < count; i += ls::grid_threads())
+
+LS_DEVICE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+LS_DEVICE u64 grid_threads() { return u64(gridDim.x) * blockDim.x; }
+
+// ---- Waves --------------------------------------------------------------------------------------
+// Every lane of the wave must reach these calls together. A mask has 64 bits on every GPU.
+
+#if !LS_NVIDIA && (defined(__GFX8__) || defined(__GFX9__))
+constexpr u32 WAVE = 64;
+#else
+constexpr u32 WAVE = 32;
+#endif
+
+LS_DEVICE u32 lane() { return threadIdx.x % WAVE; }
+LS_DEVICE u32 wave() { return threadIdx.x / WAVE; }
+LS_DEVICE u64 lanes_below() { return (u64(1) << lane()) - 1; }
+
+// The lanes for which `condition` holds.
+LS_DEVICE u64 ballot(bool condition) {
+#if LS_NVIDIA
+  return __ballot_sync(~0u, condition);
+#else
+  return __ballot(condition);
+#endif
+}
+
+// The `value` of lane `from`.
+template <class T>
+LS_DEVICE T shuffle(T value, u32 from) {
+#if LS_NVIDIA
+  return __shfl_sync(~0u, value, from);
+#else
+  return __shfl(value, int(from));
+#endif
+}
+
+// Orders shared-memory accesses among the lanes of one wave.
+LS_DEVICE void sync_wave() {
+#if LS_NVIDIA
+  __syncwarp();
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#endif
+}
+
+// ---- Data that is touched once ------------------------------------------------------------------
+// These spare the caches, which other kernels are using. T is an integer or `Bytes16`.
+
+#if LS_NVIDIA
+typedef uint4 Bytes16;
+#else
+typedef u32 Bytes16 __attribute__((vector_size(16)));
+#endif
+
+template <class T>
+LS_DEVICE T load_once(const T* from) {
+#if LS_NVIDIA
+  return __ldcs(from);
+#else
+  return __builtin_nontemporal_load(from);
+#endif
+}
+
+template <class T>
+LS_DEVICE void store_once(T* to, T value) {
+#if LS_NVIDIA
+  __stcs(to, value);
+#else
+  __builtin_nontemporal_store(value, to);
+#endif
+}
+
+}  // namespace ls
