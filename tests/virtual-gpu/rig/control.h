@@ -1,0 +1,24 @@
+// What a test can ask of the virtual GPU. ../src/lib.rs wraps these for Rust and documents them.
+#pragma once
+
+#include <cstdint>
+
+extern "C" {
+
+// For the calling thread.
+void vgpu_fail_allocation(uint64_t nth);
+uint64_t vgpu_allocations_until_failure();
+void vgpu_set_managed_is_reserved(bool reserved);
+uint64_t vgpu_packets_submitted();
+uint64_t vgpu_last_release_scope();
+
+// For the whole process.
+uint64_t vgpu_live_device_allocations();
+uint64_t vgpu_live_host_allocations();
+uint64_t vgpu_live_managed_allocations();
+uint64_t vgpu_live_registrations();
+uint64_t vgpu_live_signals();
+uint64_t vgpu_live_modules();
+void vgpu_pause();
+void vgpu_resume();
+}

@@ -1,0 +1,18 @@
+// Address space for the GPU's memory. A page costs nothing until it is written.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace vgpu {
+
+// No other memory lies this close to what the functions below return.
+constexpr size_t GUARD_BYTES = 256 << 10;
+
+uintptr_t map_zeros(size_t bytes);
+uintptr_t map_garbage(size_t bytes);
+
+// Frees the pages but keeps their addresses, so that a stale pointer never becomes valid again.
+void retire(uintptr_t base, size_t bytes);
+
+}  // namespace vgpu

@@ -1,0 +1,36 @@
+// The rest of what HIP links to. Longshore leads to none of it.
+#include "fault.h"
+
+#define UNMODELLED(name) \
+  extern "C" void name() { vgpu::fault(#name " is not modelled"); }
+
+UNMODELLED(hsa_amd_image_create)
+UNMODELLED(hsa_amd_interop_map_buffer)
+UNMODELLED(hsa_amd_interop_unmap_buffer)
+UNMODELLED(hsa_amd_ipc_memory_attach)
+UNMODELLED(hsa_amd_ipc_memory_create)
+UNMODELLED(hsa_amd_ipc_memory_detach)
+UNMODELLED(hsa_amd_queue_cu_set_mask)
+UNMODELLED(hsa_amd_signal_value_pointer)
+UNMODELLED(hsa_amd_svm_attributes_get)
+UNMODELLED(hsa_amd_vmem_address_free)
+UNMODELLED(hsa_amd_vmem_address_reserve)
+UNMODELLED(hsa_amd_vmem_export_shareable_handle)
+UNMODELLED(hsa_amd_vmem_get_access)
+UNMODELLED(hsa_amd_vmem_handle_create)
+UNMODELLED(hsa_amd_vmem_handle_release)
+UNMODELLED(hsa_amd_vmem_import_shareable_handle)
+UNMODELLED(hsa_amd_vmem_map)
+UNMODELLED(hsa_amd_vmem_set_access)
+UNMODELLED(hsa_amd_vmem_unmap)
+UNMODELLED(hsa_executable_agent_global_variable_define)
+UNMODELLED(hsa_ext_image_create)
+UNMODELLED(hsa_ext_image_create_with_layout)
+UNMODELLED(hsa_ext_image_data_get_info)
+UNMODELLED(hsa_ext_image_destroy)
+UNMODELLED(hsa_ext_image_export)
+UNMODELLED(hsa_ext_image_import)
+UNMODELLED(hsa_ext_sampler_create)
+UNMODELLED(hsa_ext_sampler_destroy)
+UNMODELLED(hsa_memory_deregister)
+UNMODELLED(hsa_memory_register)
