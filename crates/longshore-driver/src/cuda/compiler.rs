@@ -1,0 +1,91 @@
+//! [`Compiler`] over NVRTC.
+
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+
+use super::sys::CompilerFunctions;
+use crate::library::{Library, file_of, toolkit_folders};
+use crate::rtc::Rtc;
+use crate::{Compiler, Error, Program, Result, Version};
+
+const INSTALL: &str = "install NVRTC, no newer in its major version than the driver's CUDA: \
+    `pip install nvidia-cuda-nvrtc` (13), `pip install nvidia-cuda-nvrtc-cu12` (12), or a CUDA toolkit, \
+    and name its folder in CUDA_HOME or LD_LIBRARY_PATH if it is not found";
+
+pub struct Nvrtc {
+    rtc: Rtc,
+    name: String,
+    library: PathBuf,
+    version: Version,
+    architectures: Vec<i32>,
+}
+
+impl Nvrtc {
+    pub fn load(driver: Option<Version>) -> Result<Self> {
+        // A driver runs the machine code of older major versions, never of newer ones.
+        let newest = driver.map_or(13, |version| version.major);
+        let majors: Vec<u32> = (12..=newest).rev().collect();
+        let folders = toolkit_folders(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64");
+        let nvrtc = Library::candidates("libnvrtc.so", &majors, folders)
+            .filter_map(|library| Self::bind(&library).ok())
+            .find(|nvrtc| majors.contains(&nvrtc.version.major))
+            .ok_or_else(|| Error::missing(format!("no compiler: libnvrtc.so.{newest} could not be loaded"), INSTALL))?;
+        // NVRTC opens this by name when it first compiles, and does not look beside itself.
+        Library::open(nvrtc.library.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version)));
+        Ok(nvrtc)
+    }
+
+    fn bind(library: &Library) -> Result<Self> {
+        let sys = CompilerFunctions::bind(library, INSTALL)?;
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        // SAFETY: each call writes to locals, and the list has the length that NVRTC gave.
+        let architectures = unsafe {
+            (sys.nvrtcVersion)(&mut major, &mut minor);
+            (sys.nvrtcGetNumSupportedArchs)(&mut count);
+            let mut architectures = vec![0; count as usize];
+            (sys.nvrtcGetSupportedArchs)(architectures.as_mut_ptr());
+            architectures
+        };
+        let version = Version::new(major as u32, minor as u32);
+        Ok(Self {
+            rtc: Rtc {
+                create: sys.nvrtcCreateProgram,
+                compile: sys.nvrtcCompileProgram,
+                log: (sys.nvrtcGetProgramLogSize, sys.nvrtcGetProgramLog),
+                code: (sys.nvrtcGetCUBINSize, sys.nvrtcGetCUBIN),
+                destroy: sys.nvrtcDestroyProgram,
+            },
+            name: format!("NVRTC {version}"),
+            library: file_of(sys.nvrtcVersion as *const c_void),
+            version,
+            architectures,
+        })
+    }
+}
+
+impl Compiler for Nvrtc {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn library(&self) -> &Path {
+        &self.library
+    }
+
+    fn options(&self, architecture: &str) -> Vec<String> {
+        vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into()]
+    }
+
+    fn check_architecture(&self, architecture: &str) -> Result<()> {
+        if self.architectures.iter().any(|known| architecture == format!("sm_{known}")) {
+            return Ok(());
+        }
+        let problem = format!("{} cannot compile for {architecture}", self.name);
+        Err(Error::missing(problem, "install a version of NVRTC that knows this GPU"))
+    }
+
+    fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>> {
+        self.check_architecture(architecture)?;
+        self.rtc.compile(program, self.options(architecture))
+    }
+}

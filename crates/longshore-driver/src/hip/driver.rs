@@ -1,0 +1,330 @@
+//! [`Driver`] over `libamdhip64`.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+
+use super::pointer::{Owner, interpret_hip, interpret_hsa};
+use super::sys::*;
+use super::{MAJORS, rocm_folders};
+use crate::library::{Library, call, file_of, text, text_in};
+use crate::*;
+
+const OLDEST: Version = Version::new(5, 2);
+const INSTALL: &str =
+    "install ROCm's HIP runtime, 5.2 or later, and name its folder in ROCM_PATH if it is not /opt/rocm";
+const EXPOSE: &str = "check rocminfo, HIP_VISIBLE_DEVICES and your access to /dev/kfd and /dev/dri";
+
+pub struct Hip {
+    sys: Functions,
+    hsa: Option<HsaFunctions>,
+    version: Version,
+    library: PathBuf,
+    device_count: u32,
+}
+
+impl Hip {
+    pub fn load() -> Result<Self> {
+        let library = Library::candidates("libamdhip64.so", MAJORS, rocm_folders())
+            .next()
+            .ok_or_else(|| Error::missing("no AMD driver: libamdhip64.so could not be loaded", INSTALL))?;
+        let sys = Functions::bind(&library, INSTALL)?;
+        let library = file_of(sys.hipInit as *const c_void);
+        let mut this = Self { sys, hsa: None, version: OLDEST, library, device_count: 0 };
+
+        let no_device = || Error::missing("AMD's driver finds no GPU", EXPOSE);
+        #[allow(non_upper_case_globals)]
+        call!(this.hipInit(0)).map_err(|error| match error {
+            Error::Call { code: hipErrorNoDevice | hipErrorInvalidDevice, .. } => no_device(),
+            other => other,
+        })?;
+        let version: c_int = call!(this.hipRuntimeGetVersion(out))?;
+        this.version = Version::new(version as u32 / 10_000_000, version as u32 / 100_000 % 100);
+        if this.version < OLDEST {
+            let problem = format!("AMD's driver is too old: it has HIP {}, not {OLDEST}", this.version);
+            return Err(Error::missing(problem, INSTALL));
+        }
+        // No version is named, so only the copy that HIP itself has loaded is found.
+        this.hsa = Library::candidates("libhsa-runtime64.so", &[], Vec::new())
+            .find_map(|library| HsaFunctions::bind(&library, INSTALL).ok());
+        let count: c_int = call!(this.hipGetDeviceCount(out))?;
+        this.device_count = count as u32;
+        if count == 0 { Err(no_device()) } else { Ok(this) }
+    }
+
+    #[inline]
+    fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
+    }
+
+    #[cold]
+    fn error(&self, call: &'static str, code: c_int) -> Error {
+        self.forget_error();
+        if code == hipErrorOutOfMemory {
+            return Error::OutOfMemory { call };
+        }
+        // SAFETY: HIP returns a static string for any code.
+        Error::Call { call, code, message: unsafe { text((self.sys.hipGetErrorString)(code)) } }
+    }
+
+    /// HIP remembers a thread's last error, and torch would raise ours as its own.
+    fn forget_error(&self) {
+        // SAFETY: the call takes nothing.
+        unsafe { (self.sys.hipGetLastError)() };
+    }
+
+    /// Whether a call succeeded, where the code `no` is an answer and not a failure.
+    fn answer(&self, call: &'static str, code: c_int, no: c_int) -> Result<bool> {
+        if code == no {
+            self.forget_error();
+            return Ok(false);
+        }
+        self.check(call, code).map(|()| true)
+    }
+
+    fn pci_address(&self, ordinal: u32) -> Result<String> {
+        let mut address = [0u8; 32];
+        call!(self.hipDeviceGetPCIBusId(address.as_mut_ptr().cast(), address.len() as c_int, ordinal as c_int))?;
+        Ok(text_in(&address))
+    }
+
+    fn ask_hsa(&self, address: u64) -> Option<(&HsaFunctions, hsa_amd_pointer_info_t)> {
+        let hsa = self.hsa.as_ref()?;
+        let mut info =
+            hsa_amd_pointer_info_t { size: size_of::<hsa_amd_pointer_info_t>() as u32, ..Default::default() };
+        // SAFETY: HSA writes at most `info.size` bytes, and takes null for the list of agents.
+        let code = unsafe { (hsa.hsa_amd_pointer_info)(address, &mut info, null(), null_mut(), null_mut()) };
+        (code == 0).then_some((hsa, info))
+    }
+
+    fn owner(&self, hsa: &HsaFunctions, agent: u64) -> Owner {
+        let attribute = |which| {
+            let mut value = 0u32;
+            // SAFETY: HSA gave this agent, and each of these attributes has 32 bits.
+            unsafe { (hsa.hsa_agent_get_info)(agent, which, (&raw mut value).cast()) };
+            value
+        };
+        if attribute(HSA_AGENT_INFO_DEVICE) != HSA_DEVICE_TYPE_GPU {
+            return Owner::Host;
+        }
+        // HSA and HIP may number the GPUs differently, but agree on where each is plugged in.
+        let (domain, place) = (attribute(HSA_AMD_AGENT_INFO_DOMAIN), attribute(HSA_AMD_AGENT_INFO_BDFID));
+        let slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
+        let is_there = |&ordinal: &u32| self.pci_address(ordinal).is_ok_and(|address| address.starts_with(&slot));
+        Owner::Gpu((0..self.device_count).find(is_there))
+    }
+}
+
+impl Driver for Hip {
+    fn version(&self) -> Version {
+        self.version
+    }
+
+    fn library(&self) -> &Path {
+        &self.library
+    }
+
+    fn device_count(&self) -> u32 {
+        self.device_count
+    }
+
+    fn device_info(&self, ordinal: u32) -> Result<DeviceInfo> {
+        let device = ordinal as c_int;
+        let attribute = |which| call!(self.hipDeviceGetAttribute(out, which, device)).map(|value: c_int| value as u32);
+        // SAFETY: the struct is integers, for which zero is valid.
+        let mut properties: hipDeviceProp_t = unsafe { std::mem::zeroed() };
+        call!(self.hipGetDeviceProperties(&mut properties, device))?;
+        Ok(DeviceInfo {
+            name: text_in(&properties.name),
+            architecture: text_in(&properties.gcnArchName),
+            pci_address: self.pci_address(ordinal)?,
+            memory_bytes: properties.totalGlobalMem as u64,
+            multiprocessors: attribute(hipDeviceAttributeMultiprocessorCount)?,
+            wave_size: attribute(hipDeviceAttributeWarpSize)?,
+        })
+    }
+
+    fn context(&self, ordinal: u32) -> Result<RawContext> {
+        Ok(RawContext(ordinal as usize))
+    }
+
+    fn current_context(&self) -> Result<Option<RawContext>> {
+        call!(self.hipGetDevice(out)).map(|device: c_int| Some(RawContext(device as usize)))
+    }
+
+    unsafe fn set_context(&self, context: Option<RawContext>) -> Result<()> {
+        call!(self.hipSetDevice(context.unwrap_or_default().0 as c_int))
+    }
+
+    unsafe fn synchronize_device(&self) -> Result<()> {
+        call!(self.hipDeviceSynchronize())
+    }
+
+    unsafe fn allocate(&self, bytes: usize) -> Result<u64> {
+        call!(self.hipMalloc(out, bytes))
+    }
+
+    unsafe fn allocate_managed(&self, bytes: usize) -> Result<u64> {
+        call!(self.hipMallocManaged(out, bytes, hipMemAttachGlobal))
+    }
+
+    unsafe fn free(&self, address: u64) -> Result<()> {
+        call!(self.hipFree(address))
+    }
+
+    unsafe fn allocate_pinned(&self, bytes: usize, coherence: Coherence) -> Result<u64> {
+        // Always named: left out, it would follow HIP_HOST_COHERENT.
+        let coherence = match coherence {
+            Coherence::Coherent => hipHostMallocCoherent,
+            Coherence::NonCoherent => hipHostMallocNonCoherent,
+        };
+        call!(self.hipHostMalloc(out, bytes, hipHostMallocPortable | hipHostMallocMapped | coherence))
+    }
+
+    unsafe fn free_pinned(&self, address: u64) -> Result<()> {
+        call!(self.hipHostFree(address))
+    }
+
+    unsafe fn register(&self, address: u64, bytes: usize) -> Result<()> {
+        call!(self.hipHostRegister(address, bytes, hipHostRegisterPortable | hipHostRegisterMapped))
+    }
+
+    unsafe fn unregister(&self, address: u64) -> Result<()> {
+        call!(self.hipHostUnregister(address))
+    }
+
+    unsafe fn device_address(&self, address: u64) -> Result<u64> {
+        call!(self.hipHostGetDevicePointer(out, address, 0))
+    }
+
+    fn pinned_end(&self, address: u64) -> Option<u64> {
+        let (_, info) = self.ask_hsa(address)?;
+        let range = info.hostBaseAddress..info.hostBaseAddress + info.sizeInBytes as u64;
+        range.contains(&address).then_some(range.end)
+    }
+
+    fn pointer(&self, address: u64) -> Result<RawPointer> {
+        let mut answer = hipPointerAttribute_t::default();
+        // SAFETY: HIP only looks the address up, and writes to a local.
+        let code = unsafe { (self.sys.hipPointerGetAttributes)(&mut answer, address) };
+        let answered = self.answer("hipPointerGetAttributes", code, hipErrorInvalidValue)?;
+        let known = answered.then(|| interpret_hip(self.version, answer)).flatten();
+        let from_hsa =
+            || self.ask_hsa(address).map(|(hsa, info)| interpret_hsa(address, info, |agent| self.owner(hsa, agent)));
+        Ok(known.or_else(from_hsa).unwrap_or(RawPointer::HOST))
+    }
+
+    unsafe fn create_stream(&self) -> Result<RawStream> {
+        call!(self.hipStreamCreateWithFlags(out, hipStreamNonBlocking))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamDestroy(stream))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamSynchronize(stream))
+    }
+
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller vouches for the stream.
+        self.answer("hipStreamQuery", unsafe { (self.sys.hipStreamQuery)(stream) }, hipErrorNotReady)
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // The null stream cannot capture, and HIP 5 refuses the question.
+        let mut status = 0;
+        if stream.0 != 0 {
+            call!(self.hipStreamIsCapturing(stream, &mut status))?;
+        }
+        Ok(status != 0)
+    }
+
+    unsafe fn swap_capture_mode(&self, mut mode: CaptureMode) -> Result<CaptureMode> {
+        if let Some(exchange) = self.sys.hipThreadExchangeStreamCaptureMode {
+            // SAFETY: the call reads and writes a local.
+            self.check("hipThreadExchangeStreamCaptureMode", unsafe { exchange(&mut mode) })?;
+        }
+        Ok(mode)
+    }
+
+    unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(self.hipStreamWaitEvent(stream, event, 0))
+    }
+
+    unsafe fn create_event(&self, timed: bool, scope: Scope) -> Result<RawEvent> {
+        // `hipEventReleaseToDevice` is accepted and ignored: a record fences to the system unless
+        // it is told not to. Versions that lack the flag keep the fence, which is always safe.
+        let unfenced = scope == Scope::Device && self.version >= Version::new(5, 7);
+        let fence = if unfenced { hipEventDisableSystemFence } else { 0 };
+        call!(self.hipEventCreateWithFlags(out, fence | if timed { 0 } else { hipEventDisableTiming }))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.hipEventDestroy(event))
+    }
+
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.hipEventRecord(event, stream))
+    }
+
+    unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        self.answer("hipEventQuery", unsafe { (self.sys.hipEventQuery)(event) }, hipErrorNotReady)
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.hipEventSynchronize(event))
+    }
+
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
+        call!(self.hipEventElapsedTime(out, start, end))
+    }
+
+    unsafe fn copy(&self, copy: RawCopy, stream: RawStream) -> Result<()> {
+        call!(self.hipMemcpyAsync(copy.dst, copy.src, copy.bytes, hipMemcpyDefault, stream))
+    }
+
+    unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()> {
+        // `hipMemcpyBatchAsync` is this same loop where it exists.
+        // SAFETY: the caller's conditions are the same.
+        copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) })
+    }
+
+    unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {
+        call!(self.hipMemsetAsync(address, byte.into(), bytes, stream))
+    }
+
+    unsafe fn load_module(&self, code: &[u8]) -> Result<RawModule> {
+        call!(self.hipModuleLoadData(out, code.as_ptr().cast()))
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        call!(self.hipModuleUnload(module))
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction> {
+        call!(self.hipModuleGetFunction(out, module, name.as_ptr()))
+    }
+
+    unsafe fn variable(&self, module: RawModule, name: &CStr) -> Result<u64> {
+        call!(self.hipModuleGetGlobal(out, &mut 0, module, name.as_ptr()))
+    }
+
+    unsafe fn max_threads(&self, function: RawFunction) -> Result<u32> {
+        call!(self.hipFuncGetAttribute(out, HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function))
+            .map(|threads: c_int| threads as u32)
+    }
+
+    unsafe fn launch(
+        &self,
+        function: RawFunction,
+        blocks: u32,
+        threads: u32,
+        parameter: *const c_void,
+        stream: RawStream,
+    ) -> Result<()> {
+        let mut parameters = parameter.cast_mut();
+        call!(self.hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &mut parameters, null_mut()))
+    }
+}

@@ -1,0 +1,97 @@
+//! What every back end offers.
+
+use std::ffi::{CStr, c_void};
+use std::path::Path;
+
+use crate::*;
+
+/// A vendor's driver.
+///
+/// # Safety
+///
+/// Every unsafe method has the same conditions: its handles are alive and come from this driver,
+/// the device that owns them is current on this thread, and the memory that it names is valid until
+/// the call, or the work that the call queues, has ended.
+#[allow(missing_docs, clippy::missing_safety_doc)]
+pub trait Driver: Send + Sync {
+    fn version(&self) -> Version;
+    fn library(&self) -> &Path;
+    /// At least 1: a driver with no device does not load.
+    fn device_count(&self) -> u32;
+    fn device_info(&self, ordinal: u32) -> Result<DeviceInfo>;
+
+    /// The context that torch uses for this device. It is never released.
+    fn context(&self, ordinal: u32) -> Result<RawContext>;
+    /// `None` on a thread that has never chosen a device.
+    fn current_context(&self) -> Result<Option<RawContext>>;
+    unsafe fn set_context(&self, context: Option<RawContext>) -> Result<()>;
+    unsafe fn synchronize_device(&self) -> Result<()>;
+
+    unsafe fn allocate(&self, bytes: usize) -> Result<u64>;
+    unsafe fn allocate_managed(&self, bytes: usize) -> Result<u64>;
+    /// Frees device or managed memory.
+    unsafe fn free(&self, address: u64) -> Result<()>;
+    unsafe fn allocate_pinned(&self, bytes: usize, coherence: Coherence) -> Result<u64>;
+    unsafe fn free_pinned(&self, address: u64) -> Result<()>;
+    unsafe fn register(&self, address: u64, bytes: usize) -> Result<()>;
+    unsafe fn unregister(&self, address: u64) -> Result<()>;
+    /// Where the current device sees this pinned host address.
+    unsafe fn device_address(&self, address: u64) -> Result<u64>;
+    /// Where the allocation or registration that holds this pinned host address ends, if the driver can tell.
+    fn pinned_end(&self, address: u64) -> Option<u64>;
+    /// Never reads through `address`, so any value will do.
+    fn pointer(&self, address: u64) -> Result<RawPointer>;
+
+    /// A stream that does not wait for the legacy default stream.
+    unsafe fn create_stream(&self) -> Result<RawStream>;
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+    unsafe fn is_idle(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    /// Sets which calls a graph capture forbids on this thread, and returns the mode before.
+    unsafe fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode>;
+    unsafe fn wait(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+
+    unsafe fn create_event(&self, timed: bool, scope: Scope) -> Result<RawEvent>;
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    unsafe fn is_complete(&self, event: RawEvent) -> Result<bool>;
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()>;
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
+
+    unsafe fn copy(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
+    /// Copies that may run in any order among themselves.
+    unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()>;
+    unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;
+
+    unsafe fn load_module(&self, code: &[u8]) -> Result<RawModule>;
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<RawFunction>;
+    /// The device address of a module's variable.
+    unsafe fn variable(&self, module: RawModule, name: &CStr) -> Result<u64>;
+    /// The largest block that `function` can be launched with.
+    unsafe fn max_threads(&self, function: RawFunction) -> Result<u32>;
+    /// `parameter` points at the kernel's one parameter, if it has one, and is read before this returns.
+    unsafe fn launch(
+        &self,
+        function: RawFunction,
+        blocks: u32,
+        threads: u32,
+        parameter: *const c_void,
+        stream: RawStream,
+    ) -> Result<()>;
+}
+
+/// A vendor's run-time compiler.
+pub trait Compiler: Send + Sync {
+    /// Its name and version, for people.
+    fn name(&self) -> &str;
+    /// The file that it was loaded from.
+    fn library(&self) -> &Path;
+    /// The options that it compiles with for `architecture`.
+    fn options(&self, architecture: &str) -> Vec<String>;
+    /// An error unless it can compile for `architecture`.
+    fn check_architecture(&self, architecture: &str) -> Result<()>;
+    /// Machine code for [`Driver::load_module`].
+    fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>>;
+}

@@ -1,0 +1,36 @@
+//! CUDA and HIP behind one interface, loaded at run time.
+//!
+//! This layer is thin and unsafe. It translates calls, hides what differs between vendors and
+//! versions, and turns codes into errors. It validates nothing, owns nothing and decides nothing:
+//! that is `longshore-runtime`'s job. It is internal to Longshore, and may change in any release.
+//!
+//! `cuda/` and `hip/` mirror each other: `sys` declares, `driver` calls, `compiler` compiles.
+
+mod cuda;
+mod error;
+mod hip;
+mod interface;
+mod library;
+mod rtc;
+mod types;
+
+pub use error::{Error, Result};
+pub use interface::{Compiler, Driver};
+pub use library::add_search_folder;
+pub use types::*;
+
+/// Loads and starts a vendor's driver. Libraries stay loaded for the life of the process.
+pub fn load_driver(vendor: Vendor) -> Result<Box<dyn Driver>> {
+    Ok(match vendor {
+        Vendor::Nvidia => Box::new(cuda::Cuda::load()?),
+        Vendor::Amd => Box::new(hip::Hip::load()?),
+    })
+}
+
+/// Loads a vendor's run-time compiler; given a driver's version, one whose code that driver runs.
+pub fn load_compiler(vendor: Vendor, driver: Option<Version>) -> Result<Box<dyn Compiler>> {
+    Ok(match vendor {
+        Vendor::Nvidia => Box::new(cuda::Nvrtc::load(driver)?),
+        Vendor::Amd => Box::new(hip::Hiprtc::load(driver)?),
+    })
+}
