@@ -1,0 +1,171 @@
+//! Launching a kernel.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+
+use bytemuck::Pod;
+use longshore_driver::RawCopy;
+use parking_lot::Mutex;
+
+use super::arguments::{ArgumentPath, argument_path};
+use super::geometry::grid_blocks;
+use super::module::Module;
+use super::{ArgumentHint, GridPolicy, Source};
+use crate::settings::settings;
+use crate::stream::upload;
+use crate::{Device, Error, Event, Result, Stream, Vendor};
+
+/// The shape of one launch. Grids have one dimension.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    blocks: u64,
+    threads: u32,
+    policy: Option<GridPolicy>,
+    hint: ArgumentHint,
+}
+
+impl Launch {
+    /// Up to `blocks` blocks of `threads` threads. No blocks is no launch.
+    pub fn new(blocks: u64, threads: u32) -> Self {
+        Self { blocks, threads, policy: None, hint: ArgumentHint::None }
+    }
+
+    /// Up to one thread for each of `items`, in blocks of `threads`.
+    pub fn over(items: u64, threads: u32) -> Self {
+        Self::new(items.div_ceil(threads.max(1).into()), threads)
+    }
+
+    /// Caps the grid by `policy`, not by the vendor's default.
+    pub fn policy(self, policy: GridPolicy) -> Self {
+        Self { policy: Some(policy), ..self }
+    }
+
+    /// Steers how the arguments travel.
+    pub fn arguments(self, hint: ArgumentHint) -> Self {
+        Self { hint, ..self }
+    }
+}
+
+/// A kernel on one GPU, which takes an `A`: a `#[repr(C)]` twin of the struct in its source.
+pub struct Kernel<A> {
+    device: Device,
+    vendor: Vendor,
+    source: Source,
+    force_global: bool,
+    /// By [`ArgumentPath`]; each is compiled when first needed.
+    modules: [OnceLock<Module>; 3],
+    /// The last launch through the module's one constant buffer.
+    constants_in_use: Mutex<Option<Event>>,
+    arguments: PhantomData<fn(&A)>,
+}
+
+impl<A: Pod> Kernel<A> {
+    /// Compiles `source` for `device`, or takes it from the disk cache. It is an error if the
+    /// source's argument struct and `A` differ in size.
+    pub fn compile(device: Device, source: &Source) -> Result<Self> {
+        let vendor = device.properties().vendor;
+        let kernel = Self {
+            device,
+            vendor: vendor.ok_or_else(|| Error::invalid("device", "kernels run on GPUs, not on the CPU"))?,
+            source: source.clone(),
+            force_global: settings()?.force_global_arguments,
+            modules: Default::default(),
+            constants_in_use: Mutex::default(),
+            arguments: PhantomData,
+        };
+        kernel.module(kernel.path(ArgumentHint::None))?;
+        Ok(kernel)
+    }
+
+    /// Compiles `source` for a GPU that need not be present, such as `sm_90` or `gfx942`, and
+    /// returns the machine code. It also fills the disk cache.
+    pub fn cross_compile(vendor: Vendor, architecture: &str, source: &Source) -> Result<Vec<u8>> {
+        let hint = if settings()?.force_global_arguments { ArgumentHint::ForceGlobal } else { ArgumentHint::None };
+        source.build(vendor, architecture, size_of::<A>(), argument_path(size_of::<A>(), hint))
+    }
+
+    /// Queues the kernel on `stream`, and returns without waiting.
+    ///
+    /// # Safety
+    /// With these arguments, and however many blocks it gets, the kernel touches only memory that is
+    /// its to touch. That memory outlives the launch: what this runtime allocated does so by itself,
+    /// and [`Stream::hold`] keeps the rest.
+    #[inline]
+    pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &A) -> Result<()> {
+        let path = self.path(launch.hint);
+        let module = self.module(path)?;
+        if stream.device() != self.device || !(1..=module.max_threads).contains(&launch.threads) {
+            return Err(self.refusal(stream, launch, module));
+        }
+        let multiprocessors = self.device.properties().multiprocessors;
+        let blocks = grid_blocks(self.vendor, multiprocessors, launch.policy, launch.blocks, launch.threads);
+        if blocks == 0 {
+            return Ok(());
+        }
+        let start = |parameter: *const c_void| {
+            // SAFETY: the geometry is checked, the parameter is the one that this path compiles to,
+            // and the caller vouches for the kernel.
+            self.device
+                .call(|driver| unsafe { driver.launch(module.function, blocks, launch.threads, parameter, stream.raw) })
+        };
+        match path {
+            ArgumentPath::Value => start(std::ptr::from_ref(arguments).cast()),
+            ArgumentPath::Constant => {
+                self.through_constant_memory(stream, module, arguments, || start(std::ptr::null()))
+            }
+            ArgumentPath::Global => {
+                // SAFETY: both copies are held below.
+                let (on_gpu, pinned) = unsafe { upload(stream, bytemuck::bytes_of(arguments)) }?;
+                let started = start(std::ptr::from_ref(&on_gpu.address()).cast());
+                stream.hold((on_gpu, pinned)).and(started)
+            }
+        }
+    }
+
+    /// The launches that share the constant buffer take turns on the GPU; the host never waits.
+    fn through_constant_memory(
+        &self,
+        stream: &Stream,
+        module: &Module,
+        arguments: &A,
+        start: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let pinned = crate::memory::pinned_scratch(self.device, size_of::<A>())?;
+        // SAFETY: nothing else uses fresh scratch memory, which has this length.
+        unsafe { (pinned.address() as *mut A).copy_from_nonoverlapping(arguments, 1) };
+        let mut in_use = self.constants_in_use.lock();
+        if let Some(last) = in_use.as_ref() {
+            stream.wait(last)?;
+        }
+        let copy = RawCopy { dst: module.constants, src: pinned.address(), bytes: size_of::<A>() };
+        // SAFETY: the constant buffer was compiled to this size, and `pinned` is held below.
+        let started = self.device.call(|driver| unsafe { driver.copy(copy, stream.raw) }).and_then(|()| start());
+        let held = stream.hold(pinned);
+        *in_use = Some(stream.record()?);
+        held.and(started)
+    }
+
+    fn path(&self, hint: ArgumentHint) -> ArgumentPath {
+        argument_path(size_of::<A>(), if self.force_global { ArgumentHint::ForceGlobal } else { hint })
+    }
+
+    #[inline]
+    fn module(&self, path: ArgumentPath) -> Result<&Module> {
+        let slot = &self.modules[path as usize];
+        match slot.get() {
+            Some(module) => Ok(module),
+            None => Module::load(self.device, self.vendor, &self.source, size_of::<A>(), path)
+                .map(|made| slot.get_or_init(|| made)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, stream: &Stream, launch: Launch, module: &Module) -> Error {
+        let name = &self.source.name;
+        if stream.device() != self.device {
+            return Error::invalid("stream", format!("it is on {}, but {name} is on {}", stream.device(), self.device));
+        }
+        Error::invalid("threads", format!("{name} takes 1 to {} a block, not {}", module.max_threads, launch.threads))
+    }
+}

@@ -1,0 +1,13 @@
+//! Kernels: compiled at run time, cached on disk, and launched by one rule.
+
+mod arguments;
+mod cache;
+mod geometry;
+mod launch;
+mod module;
+mod source;
+
+pub use arguments::ArgumentHint;
+pub use geometry::GridPolicy;
+pub use launch::{Kernel, Launch};
+pub use source::Source;

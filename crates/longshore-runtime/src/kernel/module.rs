@@ -1,0 +1,58 @@
+//! Machine code that is loaded on a GPU.
+
+use std::ffi::CString;
+
+use longshore_driver::{RawFunction, RawModule};
+
+use super::Source;
+use super::arguments::ArgumentPath;
+use crate::{Device, Error, Result, Vendor, retire};
+
+/// A kernel, built for one way of passing its arguments.
+pub(super) struct Module {
+    device: Device,
+    raw: RawModule,
+    /// HIP goes on reading the code after it has loaded it.
+    code: Vec<u8>,
+    pub function: RawFunction,
+    pub max_threads: u32,
+    /// Where constant-memory arguments go.
+    pub constants: u64,
+}
+
+impl Module {
+    pub fn load(device: Device, vendor: Vendor, source: &Source, bytes: usize, path: ArgumentPath) -> Result<Self> {
+        let code = source.build(vendor, &device.properties().architecture, bytes, path)?;
+        // SAFETY: the code is the compiler's own output, or its checksum says so.
+        let raw = device.call_beside_capture(|driver| unsafe { driver.load_module(&code) })?;
+        let mut module = Self { device, raw, code, function: RawFunction(0), max_threads: 0, constants: 0 };
+
+        let name = CString::new(source.name.as_str()).unwrap_or_default();
+        // SAFETY: `module` keeps the module loaded.
+        let found = device.call_beside_capture(|driver| unsafe { driver.function(raw, &name) });
+        module.function = found.map_err(|cause| match cause {
+            Error::System(cause) => Error::Compile(format!("the source has no kernel named {}: {cause}", source.name)),
+            other => other,
+        })?;
+        // SAFETY: as above.
+        device.call_beside_capture(|driver| unsafe {
+            module.max_threads = driver.max_threads(module.function)?;
+            if path == ArgumentPath::Constant {
+                module.constants = driver.variable(raw, c"ls_arguments")?;
+            }
+            Ok(())
+        })?;
+        Ok(module)
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        let (device, raw, code) = (self.device, self.raw, std::mem::take(&mut self.code));
+        retire::free_when_idle(device, move || {
+            // SAFETY: this was the last owner, and its launches have ended.
+            let _ = device.call(|driver| unsafe { driver.unload_module(raw) });
+            drop(code);
+        });
+    }
+}

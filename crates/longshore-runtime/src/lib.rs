@@ -1,0 +1,50 @@
+//! A small, safe GPU runtime that hides what differs between vendors and driver versions.
+//!
+//! # Design
+//!
+//! - **Nothing starts by itself.** A vendor's libraries are loaded when one of its devices is first
+//!   asked for. The CPU is a [`Device`] too, whose streams do their work at once.
+//! - **Memory is bytes behind shared handles.** A [`Buffer`] is cheap to clone and never lends a Rust
+//!   reference to its contents. Work that races on a buffer leaves unspecified bytes in it, no worse.
+//! - **Queued work keeps its memory.** Safe calls hold their buffers until the stream has passed
+//!   them, and never wait for the GPU to do so. [`Kernel::launch`] is unsafe: only the caller knows
+//!   what a kernel touches.
+//! - **The caller's device stays as it was.** Each call selects its device on the calling thread
+//!   and puts the earlier one back.
+//! - **Decisions are pure functions** of a device's [`Properties`], so each vendor's rules are
+//!   tested on any machine.
+
+mod device;
+mod error;
+mod event;
+mod kernel;
+mod memory;
+mod parallel;
+mod platform;
+mod retire;
+mod settings;
+mod stream;
+
+pub use device::{Device, Properties};
+pub use error::{Error, Result};
+pub use event::{Event, EventOptions};
+pub use kernel::{ArgumentHint, GridPolicy, Kernel, Launch, Source};
+pub use longshore_driver::{Coherence, MemoryKind, Scope, Vendor, Version};
+pub use memory::{Buffer, Pointer};
+pub use platform::{CompilerInfo, Platform};
+pub use stream::Stream;
+
+/// What Longshore's own operators and bindings need beyond the public interface. It may change in
+/// any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use longshore_driver::add_search_folder;
+
+    pub use crate::device::state;
+    pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch};
+    pub use crate::parallel::parallel;
+    pub use crate::platform::started_platforms;
+    pub use crate::retire::release_finished;
+    pub use crate::settings::setting;
+    pub use crate::stream::{CopyRange, copy_ranges, fill, upload};
+}

@@ -1,0 +1,119 @@
+//! Host memory straight from the kernel.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed pages, huge where the system allows, which cost nothing until they are touched.
+pub(super) struct Mapping {
+    base: usize,
+    mapped: usize,
+    address: usize,
+    len: usize,
+}
+
+impl Mapping {
+    pub fn new(len: usize) -> Result<Self> {
+        let refused = |cause: &dyn std::fmt::Display| Error::OutOfMemory(format!("could not map {len} bytes: {cause}"));
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mapped = len.checked_add(slack).ok_or_else(|| refused(&"too large"))?;
+        // SAFETY: a new anonymous mapping aliases nothing.
+        let base = unsafe { mmap_anonymous(null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
+        let base = base.map_err(|cause| refused(&cause))? as usize;
+        let this = Self { base, mapped, address: base.next_multiple_of(slack), len };
+        this.advise(Advice::LinuxHugepage);
+        Ok(this)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
+    /// Leaves the pages out of forked children: a fork copies pinned pages at once, all of them.
+    pub fn keep_from_children(&self) {
+        self.advise(Advice::LinuxDontFork);
+    }
+
+    /// Asks that untouched pages come from `node`. Where that is full or forbidden, any node serves.
+    pub fn prefer_node(&self, node: u32) {
+        const MPOL_PREFERRED: libc::c_long = 1;
+        let mut nodes = vec![0u64; node as usize / 64 + 1];
+        nodes[node as usize / 64] = 1 << (node % 64);
+        // The kernel reads one bit fewer than it is told.
+        let bits = nodes.len() * 64 + 1;
+        // SAFETY: the range is ours, and the mask has the bits that are read.
+        if unsafe { libc::syscall(libc::SYS_mbind, self.address, self.len, MPOL_PREFERRED, nodes.as_ptr(), bits, 0) }
+            != 0
+        {
+            let cause = std::io::Error::last_os_error();
+            tracing::warn!("pinned memory may not lie on its GPU's NUMA node {node}: {cause}");
+        }
+    }
+
+    /// Advice is a hint: without it everything works, more slowly.
+    fn advise(&self, advice: Advice) {
+        // SAFETY: the range is ours, and no advice given here changes its contents.
+        let _ = unsafe { madvise(self.base as *mut c_void, self.mapped, advice) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping's only owner.
+        let _ = unsafe { munmap(self.base as *mut c_void, self.mapped) };
+    }
+}
+
+/// The machine's memory.
+pub(crate) fn total_bytes() -> u64 {
+    let info = rustix::system::sysinfo();
+    info.totalram * u64::from(info.mem_unit)
+}
+
+/// What could be pinned now without the kernel killing something: the machine's available memory,
+/// or the container's limit if that is lower.
+pub fn available_bytes() -> u64 {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let available = read("/proc/meminfo").lines().find_map(|line| {
+        line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<u64>().ok().map(|kib| kib << 10)
+    });
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    limits
+        .iter()
+        .filter_map(|path| read(path).trim().parse().ok())
+        .fold(available.unwrap_or_else(total_bytes), u64::min)
+}
+
+/// Refuses what the kernel would grant, only to kill the process when the pages are touched.
+pub(super) fn check_fits(argument: &str, len: usize) -> Result<()> {
+    let available = available_bytes();
+    if len as u64 <= available {
+        return Ok(());
+    }
+    let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
+    let cause =
+        format!("{:.1} GiB of host memory are needed, but {:.1} GiB are available", gib(len as u64), gib(available));
+    Err(Error::invalid(argument, cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_prefer_the_node_that_was_asked_for() {
+        let Ok(policies) = std::fs::read_to_string("/proc/self/numa_maps") else {
+            return eprintln!("skipped: this kernel has no NUMA");
+        };
+        assert!(!policies.contains("prefer:0"));
+        let mapping = Mapping::new(HUGE_PAGE).unwrap();
+        mapping.prefer_node(0);
+        let policies = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+        assert!(policies.contains(&format!("{:x} prefer:0", mapping.address())), "{policies}");
+    }
+}

@@ -1,0 +1,15 @@
+//! Memory of every kind, behind one handle.
+
+mod allocate;
+mod buffer;
+mod mapping;
+mod pointer;
+mod register;
+mod scratch;
+
+pub use buffer::{Buffer, Piece, pieces};
+pub use mapping::available_bytes;
+pub(crate) use mapping::total_bytes;
+pub use pointer::Pointer;
+pub use register::{PIECE_BYTES, registered};
+pub use scratch::{pinned_scratch, scratch};

@@ -1,0 +1,99 @@
+//! Large pinned memory: mapped by us, faulted in by many threads, and registered piece by piece.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::mapping::{Mapping, check_fits};
+use super::{Buffer, Piece};
+use crate::parallel::parallel;
+use crate::{Device, MemoryKind, Result, retire};
+
+/// Drivers have refused single registrations of some gigabytes; small pieces also spread over threads.
+pub const PIECE_BYTES: usize = 256 << 20;
+
+impl Device {
+    /// `len` zeroed bytes of pinned host memory on this GPU's NUMA node. For gigabytes it is much
+    /// faster than [`Self::allocate_pinned`], and it is always coherent.
+    pub fn allocate_registered(self, len: usize) -> Result<Buffer> {
+        registered(self, "len", len, PIECE_BYTES, &|_| ())
+    }
+}
+
+/// As [`Device::allocate_registered`]. `argument` is blamed if there is too little memory, and
+/// `progress` hears the bytes that are ready so far, from any thread.
+pub fn registered(
+    device: Device,
+    argument: &str,
+    len: usize,
+    piece_bytes: usize,
+    progress: &(dyn Fn(usize) + Sync),
+) -> Result<Buffer> {
+    retire::release_finished(device);
+    retire::free_deferred(device);
+    check_fits(argument, len)?;
+    let page = rustix::param::page_size();
+    let (whole, piece_bytes) = (len.max(1).next_multiple_of(page), piece_bytes.next_multiple_of(page));
+    let mapping = Mapping::new(whole)?;
+    let start = mapping.address();
+    if let Some(node) = device.properties().numa_node {
+        mapping.prefer_node(node);
+    }
+    if !device.is_cpu() {
+        mapping.keep_from_children();
+    }
+
+    let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(mapping)) };
+    let ready = AtomicUsize::new(0);
+    let pin = |n: usize| {
+        let (address, bytes) = (start + (n * piece_bytes) as u64, piece_bytes.min(whole - n * piece_bytes));
+        for byte in (address..address + bytes as u64).step_by(page) {
+            // SAFETY: the page is in the new mapping, which nothing else uses yet.
+            unsafe { (byte as *mut u8).write_volatile(0) };
+        }
+        let piece = owner.register(address, bytes)?;
+        progress((ready.fetch_add(bytes, Relaxed) + bytes).min(len));
+        Ok(piece)
+    };
+    let pieces = parallel(|| (0..whole.div_ceil(piece_bytes)).into_par_iter().map(pin).collect::<Result<_>>())??;
+    let kind = if device.is_cpu() { MemoryKind::Host } else { MemoryKind::Pinned };
+    Ok(Buffer::new(device, kind, start, len, pieces, owner))
+}
+
+/// Unregisters, and only then lets go of the memory.
+struct Registrations {
+    device: Device,
+    addresses: Mutex<Vec<u64>>,
+    memory: Option<Box<dyn Send + Sync>>,
+}
+
+impl Registrations {
+    fn register(&self, address: u64, len: usize) -> Result<Piece> {
+        if self.device.is_cpu() {
+            return Ok(Piece { address, device_address: address, len });
+        }
+        // SAFETY: `self.memory` keeps the range mapped until it is unregistered.
+        self.device.call_beside_capture(|driver| unsafe {
+            driver.register(address, len)?;
+            self.addresses.lock().push(address);
+            Ok(Piece { address, device_address: driver.device_address(address)?, len })
+        })
+    }
+}
+
+impl Drop for Registrations {
+    fn drop(&mut self) {
+        let (device, addresses, memory) = (self.device, std::mem::take(self.addresses.get_mut()), self.memory.take());
+        if addresses.is_empty() {
+            return;
+        }
+        retire::free_when_idle(device, move || {
+            for address in addresses {
+                // SAFETY: we registered it, and the work queued before its last owner went has ended.
+                let _ = device.call(|driver| unsafe { driver.unregister(address) });
+            }
+            drop(memory);
+        });
+    }
+}

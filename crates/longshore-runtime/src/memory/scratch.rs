@@ -1,0 +1,69 @@
+//! Short-lived memory for tables, indices and status words.
+//!
+//! Freeing GPU or pinned memory waits for the GPU, so blocks are reused and never freed. They come
+//! in powers of two, and their total follows the most that was ever in use at once.
+
+use parking_lot::Mutex;
+
+use super::Buffer;
+use super::allocate::{Request, allocate};
+use crate::device::state;
+use crate::{Coherence, Device, Error, Result};
+
+const SMALLEST_BLOCK: usize = 256;
+/// Smaller blocks are cut from one allocation of this size.
+const SLAB: usize = 256 << 10;
+
+/// The idle blocks of each size, by its logarithm.
+struct Shelves([Mutex<Vec<Buffer>>; usize::BITS as usize]);
+
+impl Default for Shelves {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Mutex::default()))
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    device: Shelves,
+    pinned: Shelves,
+}
+
+/// Device memory that goes back for reuse as soon as it is dropped: hold it while work uses it.
+pub fn scratch(device: Device, len: usize) -> Result<Buffer> {
+    borrow(&state::<Scratch>(device).device, device, Request::Device, len)
+}
+
+/// As [`scratch`], in coherent pinned memory.
+pub fn pinned_scratch(device: Device, len: usize) -> Result<Buffer> {
+    borrow(&state::<Scratch>(device).pinned, device, Request::Pinned(Coherence::Coherent), len)
+}
+
+fn borrow(shelves: &'static Shelves, device: Device, request: Request, len: usize) -> Result<Buffer> {
+    let size = len.max(SMALLEST_BLOCK).checked_next_power_of_two();
+    let size = size.ok_or_else(|| Error::OutOfMemory(format!("{len} bytes are too many")))?;
+    let shelf = &shelves.0[size.ilog2() as usize];
+    let idle = shelf.lock().pop();
+    let block = match idle {
+        Some(block) => block,
+        None => {
+            let slab = allocate(device, request, size.max(SLAB))?;
+            let spare: Result<Vec<_>> =
+                (size..slab.len()).step_by(size).map(|offset| slab.slice(offset, size)).collect();
+            shelf.lock().extend(spare?);
+            slab.slice(0, size)?
+        }
+    };
+    Ok(block.clone().lend(len, Loan { shelf, block }))
+}
+
+struct Loan {
+    shelf: &'static Mutex<Vec<Buffer>>,
+    block: Buffer,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.shelf.lock().push(self.block.clone());
+    }
+}

@@ -1,0 +1,125 @@
+//! A vendor's driver and compiler, started once for the process.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use longshore_driver::{Compiler, Driver, load_compiler, load_driver};
+use parking_lot::Mutex;
+
+use crate::device::Shared;
+use crate::{Device, Error, Result, Vendor, Version};
+
+/// A vendor's driver, loaded and with at least one GPU.
+pub struct Platform {
+    vendor: Vendor,
+    pub(crate) driver: Box<dyn Driver>,
+    devices: Box<[Slot<Shared>]>,
+}
+
+/// A run-time compiler that was found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CompilerInfo {
+    /// Its name and version.
+    pub name: String,
+    /// The file that it was loaded from.
+    pub library: PathBuf,
+}
+
+/// Made once. A failure is not kept: importing torch may yet bring the library that was missing.
+struct Slot<T>(OnceLock<T>, Mutex<()>);
+
+impl<T> Slot<T> {
+    const fn new() -> Self {
+        Self(OnceLock::new(), Mutex::new(()))
+    }
+
+    fn get_or_make(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        if let Some(made) = self.0.get() {
+            return Ok(made);
+        }
+        let _alone = self.1.lock();
+        match self.0.get() {
+            Some(made) => Ok(made),
+            None => make().map(|made| self.0.get_or_init(|| made)),
+        }
+    }
+}
+
+static PLATFORMS: [Slot<Platform>; Vendor::ALL.len()] = [const { Slot::new() }; Vendor::ALL.len()];
+static COMPILERS: [Slot<Box<dyn Compiler>>; Vendor::ALL.len()] = [const { Slot::new() }; Vendor::ALL.len()];
+
+impl Platform {
+    /// Starts `vendor`'s driver, or says what is missing and how to get it.
+    pub fn get(vendor: Vendor) -> Result<&'static Self> {
+        check_not_forked()?;
+        PLATFORMS[vendor as usize].get_or_make(|| {
+            let driver = load_driver(vendor)?;
+            // SAFETY: the handler only stores to an atomic, which a forked child may do.
+            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+            let devices = (0..driver.device_count()).map(|_| Slot::new()).collect();
+            Ok(Self { vendor, driver, devices })
+        })
+    }
+
+    /// Loads `vendor`'s compiler, which needs neither its driver nor a GPU.
+    pub fn compiler(vendor: Vendor) -> Result<CompilerInfo> {
+        compiler(vendor).map(|found| CompilerInfo { name: found.name().into(), library: found.library().into() })
+    }
+
+    /// Whose driver this is.
+    pub fn vendor(&self) -> Vendor {
+        self.vendor
+    }
+
+    /// The version of CUDA or HIP that the driver speaks.
+    pub fn version(&self) -> Version {
+        self.driver.version()
+    }
+
+    /// The file that the driver was loaded from.
+    pub fn library(&self) -> PathBuf {
+        self.driver.library().into()
+    }
+
+    /// The driver's GPUs. Listing them takes none of their memory.
+    pub fn devices(&'static self) -> Result<Vec<Device>> {
+        (0..self.driver.device_count()).map(|ordinal| self.device(ordinal)).collect()
+    }
+
+    pub(crate) fn device(&'static self, ordinal: u32) -> Result<Device> {
+        let slot = self.devices.get(ordinal as usize).ok_or_else(|| {
+            let (vendor, last) = (self.vendor, self.devices.len() - 1);
+            Error::Unavailable(format!("there is no {vendor}:{ordinal}; the last GPU is {vendor}:{last}"))
+        })?;
+        slot.get_or_make(|| Shared::gpu(self, ordinal)).map(Device)
+    }
+}
+
+pub(crate) fn compiler(vendor: Vendor) -> Result<&'static dyn Compiler> {
+    let load = || Ok(load_compiler(vendor, Platform::get(vendor).ok().map(Platform::version))?);
+    COMPILERS[vendor as usize].get_or_make(load).map(AsRef::as_ref)
+}
+
+/// The platforms that have been started, without starting any.
+pub fn started_platforms() -> impl Iterator<Item = &'static Platform> {
+    PLATFORMS.iter().filter_map(|slot| slot.0.get()).filter(|_| check_not_forked().is_ok())
+}
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_fork() {
+    FORKED.store(true, Relaxed);
+}
+
+/// Neither vendor's driver survives a fork: its threads are gone, and calls hang or fail obscurely.
+#[inline]
+pub(crate) fn check_not_forked() -> Result<()> {
+    if FORKED.load(Relaxed) {
+        let message = "this process was forked after its parent had used a GPU, so it can use none; \
+            start it with spawn or forkserver, or fork before the first GPU call";
+        return Err(Error::Unavailable(message.into()));
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Environment variables. A value that is not understood is an error, never ignored.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::{Coherence, Error, Result, Scope};
+
+/// The variable `name` as `parse` reads it, or `None` where it is unset or empty.
+pub fn setting<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(None),
+        text => {
+            parse(text).map(Some).ok_or_else(|| Error::invalid(name, format!("expected {expected}, found {text:?}")))
+        }
+    }
+}
+
+/// One of two named values; the first is the default.
+fn either<T: Copy>(name: &str, choices: [(&str, T); 2]) -> Result<T> {
+    let expected = format!("{} or {}", choices[0].0, choices[1].0);
+    let pick = |text: &str| choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|choice| choice.1);
+    Ok(setting(name, &expected, pick)?.unwrap_or(choices[0].1))
+}
+
+pub(crate) struct Settings {
+    pub force_global_arguments: bool,
+    pub event_scope: Scope,
+    pub coherence: Coherence,
+    pub cache_folder: Option<PathBuf>,
+}
+
+/// The runtime's settings, as they were when first needed.
+pub(crate) fn settings() -> Result<&'static Settings> {
+    static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
+        let named_cache = std::env::var_os("LONGSHORE_CACHE_DIR").filter(|path| !path.is_empty());
+        Ok(Settings {
+            force_global_arguments: either("LONGSHORE_KERNEL_ARGUMENTS", [("auto", false), ("global", true)])?,
+            event_scope: either("LONGSHORE_EVENT_SCOPE", [("device", Scope::Device), ("system", Scope::System)])?,
+            coherence: either(
+                "LONGSHORE_HOST_MEMORY",
+                [("coherent", Coherence::Coherent), ("non-coherent", Coherence::NonCoherent)],
+            )?,
+            cache_folder: named_cache.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("longshore"))),
+        })
+    });
+    SETTINGS.as_ref().map_err(Clone::clone)
+}

@@ -1,0 +1,132 @@
+//! Buffers, copies and streams, on every device.
+
+use std::sync::Arc;
+
+use longshore_runtime::internal::registered;
+use longshore_runtime::{Buffer, Device, Error, EventOptions, MemoryKind, Stream};
+use longshore_testing::{all_gpus, devices, gpu, on_device};
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|i| (i % 251) as u8).collect()
+}
+
+#[test]
+fn bytes_survive_a_trip_through_every_kind_of_memory() {
+    for device in devices() {
+        let (stream, bytes) = (Stream::new(device).unwrap(), pattern(100_003));
+        let mut last = on_device(&stream, &bytes);
+        for allocate in [Device::allocate_pinned, Device::allocate, Device::allocate_registered, Device::allocate] {
+            let next = allocate(device, bytes.len()).unwrap();
+            stream.copy(&next, &last).unwrap();
+            last = next;
+        }
+        assert!(stream.read::<u8>(&last).unwrap() == bytes, "{device}");
+    }
+}
+
+#[test]
+fn a_copy_may_span_registrations() {
+    for device in devices() {
+        let (stream, bytes) = (Stream::new(device).unwrap(), pattern(20_000));
+        let host = registered(device, "len", 24_000, 4096, &|_| ()).unwrap().slice(1000, bytes.len()).unwrap();
+        // SAFETY: the clone keeps the memory pinned.
+        let foreign = unsafe { Buffer::from_raw(device, host.address(), host.len(), host.clone()) }.unwrap();
+        assert_eq!(foreign.kind(), host.kind());
+        let back = device.allocate(bytes.len()).unwrap();
+        stream.copy(&host, &on_device(&stream, &bytes)).unwrap();
+        stream.copy(&back, &foreign).unwrap();
+        assert!(stream.read::<u8>(&back).unwrap() == bytes, "{device}");
+    }
+}
+
+#[test]
+fn fill_sets_its_slice_alone() {
+    for device in devices() {
+        let stream = Stream::new(device).unwrap();
+        let buffer = on_device(&stream, &[1u8; 8]);
+        stream.fill(&buffer.slice(3, 2).unwrap(), 7).unwrap();
+        assert_eq!(stream.read::<u8>(&buffer).unwrap(), [1, 1, 1, 7, 7, 1, 1, 1]);
+    }
+}
+
+#[test]
+fn wrong_sizes_are_refused() {
+    for device in devices() {
+        let (stream, buffer) = (Stream::new(device).unwrap(), device.allocate(10).unwrap());
+        assert!(matches!(buffer.slice(8, 3), Err(Error::OutOfRange(_))));
+        assert!(matches!(buffer.slice(usize::MAX, 2), Err(Error::OutOfRange(_))));
+        assert!(matches!(stream.copy(&buffer, &buffer.slice(0, 9).unwrap()), Err(Error::Invalid(_))));
+        assert!(matches!(stream.write(&buffer, &[0u32; 3]), Err(Error::Invalid(_))));
+        assert!(matches!(stream.read::<u32>(&buffer), Err(Error::Invalid(_))));
+        assert!(device.allocate_registered(1 << 50).unwrap_err().to_string().contains("are available"));
+        assert_eq!(stream.read::<u8>(&device.allocate(0).unwrap()).unwrap(), []);
+    }
+}
+
+#[test]
+fn foreign_memory_is_held_until_the_work_ends_and_no_longer() {
+    let Some(gpu) = gpu() else { return };
+    let (stream, owner) = (Stream::new(gpu).unwrap(), Arc::new(()));
+    let memory = gpu.allocate(64).unwrap();
+    // SAFETY: `memory` outlives the work.
+    let foreign = unsafe { Buffer::from_raw(gpu, memory.address(), 64, owner.clone()) }.unwrap();
+    stream.fill(&foreign, 1).unwrap();
+    drop(foreign);
+    assert!(Arc::strong_count(&owner) == 2 || stream.is_idle().unwrap());
+    gpu.synchronize().unwrap();
+    assert_eq!(Arc::strong_count(&owner), 1);
+}
+
+#[test]
+fn an_event_orders_two_streams_and_times_them() {
+    for device in devices() {
+        let (first, second) = (Stream::new(device).unwrap(), Stream::new(device).unwrap());
+        let (buffer, timed) = (device.allocate(1 << 22).unwrap(), EventOptions::default().timed());
+        let start = first.record_with(timed).unwrap();
+        first.fill(&buffer, 9).unwrap();
+        let end = first.record_with(timed).unwrap();
+        second.wait(&end).unwrap();
+        assert!(second.read::<u8>(&buffer).unwrap().iter().all(|&byte| byte == 9));
+        assert!(end.is_complete().unwrap());
+        assert!(!end.elapsed_since(&start).unwrap().is_zero());
+        assert!(first.record().unwrap().elapsed_since(&start).is_err());
+    }
+}
+
+#[test]
+fn pointers_have_their_kinds() {
+    for gpu in all_gpus() {
+        let kind = |address| gpu.pointer(address).map(|pointer| (pointer.kind, pointer.device)).unwrap();
+        let ordinary = vec![0u8; 4096];
+        assert_eq!(kind(ordinary.as_ptr() as u64), (MemoryKind::Host, None));
+        assert_eq!(kind(0), (MemoryKind::Host, None));
+        let (own, pinned) = (gpu.allocate(4096).unwrap(), gpu.allocate_pinned(4096).unwrap());
+        let registered = gpu.allocate_registered(4096).unwrap();
+        assert_eq!(kind(own.address() + 100), (MemoryKind::Device, Some(gpu)));
+        for host in [pinned, registered] {
+            assert_eq!(kind(host.address() + 100), (MemoryKind::Pinned, None));
+            let seen = gpu.pointer(host.address() + 100).unwrap().device_address;
+            assert_eq!(seen, Some(host.address_on(gpu).unwrap() + 100));
+        }
+    }
+}
+
+#[test]
+fn the_first_call_on_a_new_thread_works() {
+    for gpu in all_gpus() {
+        let stream = Stream::new(gpu).unwrap();
+        let buffer = on_device(&stream, &[5u32]);
+        assert_eq!(std::thread::spawn(move || stream.read::<u32>(&buffer)).join().unwrap(), Ok(vec![5]));
+    }
+}
+
+#[test]
+fn a_gpu_that_is_asked_for_is_never_the_cpu() {
+    for name in ["cuda:99", "hip:99", "gpu:99"] {
+        assert!(matches!(name.parse::<Device>(), Err(Error::Unavailable(_))), "{name}");
+    }
+    assert!(matches!("tpu".parse::<Device>(), Err(Error::Invalid(_))));
+    for device in devices() {
+        assert_eq!(device.to_string().parse(), Ok(device));
+    }
+}

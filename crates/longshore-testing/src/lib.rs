@@ -1,0 +1,72 @@
+//! What Longshore's test suites share: one suite runs on every back end that is present.
+
+use std::io::Write;
+use std::process::Command;
+
+use bytemuck::Pod;
+use longshore_runtime::{Buffer, Device, Kernel, Platform, Source, Stream, Vendor};
+
+/// Every GPU. With `LONGSHORE_TEST_GPUS=N`, finding fewer than N is a failure.
+pub fn all_gpus() -> Vec<Device> {
+    let gpus = Device::gpus();
+    let expected = std::env::var("LONGSHORE_TEST_GPUS").map_or(0, |count| count.parse().expect("a number of GPUs"));
+    assert!(gpus.len() >= expected, "expected {expected} GPUs, found {gpus:?}: {:?}", "gpu".parse::<Device>().err());
+    gpus
+}
+
+/// The first GPU, if there is one. If there is none, it says that the test was skipped.
+pub fn gpu() -> Option<Device> {
+    let gpu = all_gpus().first().copied();
+    if gpu.is_none() {
+        skip("it needs a GPU");
+    }
+    gpu
+}
+
+/// The CPU, and the first GPU if there is one.
+pub fn devices() -> Vec<Device> {
+    std::iter::once(Device::cpu()).chain(all_gpus().first().copied()).collect()
+}
+
+/// Says that the running test was skipped, past the harness's capture of its output.
+pub fn skip(why: &str) {
+    let _ = writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test"));
+}
+
+/// A buffer on `stream`'s device that holds `values`.
+pub fn on_device<T: Pod>(stream: &Stream, values: &[T]) -> Buffer {
+    let buffer = stream.device().allocate(size_of_val(values)).unwrap();
+    stream.write(&buffer, values).unwrap();
+    buffer
+}
+
+/// Compiles `source` for every architecture that we support, with each compiler that is present.
+/// `LONGSHORE_TEST_COMPILERS=cuda,hip` names those whose absence is a failure.
+pub fn compile_everywhere<A: Pod>(source: &Source) {
+    let required = std::env::var("LONGSHORE_TEST_COMPILERS").unwrap_or_default();
+    let targets = [(Vendor::Nvidia, ["sm_80", "sm_90", "sm_100"]), (Vendor::Amd, ["gfx90a", "gfx942", "gfx1100"])];
+    for (vendor, architectures) in targets {
+        if let Err(cause) = Platform::compiler(vendor) {
+            assert!(!required.contains(&vendor.to_string()), "{cause}");
+            skip(&format!("its {vendor} half needs that compiler"));
+            continue;
+        }
+        for architecture in architectures {
+            let code =
+                Kernel::<A>::cross_compile(vendor, architecture, source).unwrap_or_else(|error| panic!("{error}"));
+            assert!(code.starts_with(b"\x7fELF") || code.starts_with(b"__CLANG_OFFLOAD"), "no code for {architecture}");
+        }
+    }
+}
+
+/// A command that runs the current test again in a process of its own, where [`is_child`] holds.
+pub fn child() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env("LONGSHORE_TEST_CHILD", "1");
+    command
+}
+
+/// Whether this process was started by [`child`].
+pub fn is_child() -> bool {
+    std::env::var_os("LONGSHORE_TEST_CHILD").is_some()
+}
