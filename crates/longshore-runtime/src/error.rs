@@ -1,7 +1,7 @@
 use std::fmt::Display;
 
 /// The result of any Longshore call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Each message names the cause and, for bad input, the argument.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,0 +1,50 @@
+//! Copying rows between any buffers.
+
+use longshore_runtime::{Error, Result, Stream};
+
+use crate::route::{Pair, Request, Route, device_of};
+use crate::{Indices, Rows, Transfer, plan};
+
+/// `dst[n][dst_indices] = src[n][src_indices]`, for every `n`, in the order of `stream`.
+///
+/// If any of the rows are on a GPU, that GPU copies, the others must be on it or pinned, and the call
+/// returns at once. If all are on the host, the CPU copies before the call returns.
+///
+/// A slot that is a destination twice, or a destination and a source, ends up with unspecified bytes
+/// from those rows. No other slot is affected.
+pub fn copy_rows<'a>(
+    dst: &[Rows],
+    dst_indices: impl Into<Indices<'a>>,
+    src: &[Rows],
+    src_indices: impl Into<Indices<'a>>,
+    stream: &Stream,
+) -> Result<Transfer> {
+    copy_rows_with_quota(dst, dst_indices, src, src_indices, None, stream)
+}
+
+/// As [`copy_rows`], with at most `block_quota` blocks where that is given.
+pub fn copy_rows_with_quota<'a>(
+    dst: &[Rows],
+    dst_indices: impl Into<Indices<'a>>,
+    src: &[Rows],
+    src_indices: impl Into<Indices<'a>>,
+    block_quota: Option<u32>,
+    stream: &Stream,
+) -> Result<Transfer> {
+    if dst.len() != src.len() {
+        return Err(Error::invalid("dst", format!("it has {} buffers, but src has {}", dst.len(), src.len())));
+    }
+    let device = device_of(dst.iter().chain(src));
+    let quota = plan::block_quota(block_quota, device.properties())?;
+    let layers = dst.len();
+    let name = |side: &str, n: usize| if layers == 1 { side.into() } else { format!("{side}[{n}]") };
+    let pair = |(layer, (dst, src))| Pair { layer, dst, src, names: [name("dst", layer), name("src", layer)] };
+    let pairs: Vec<_> = dst.iter().zip(src).enumerate().map(pair).collect();
+    let route = Route::new(device, layers, &pairs, ["dst_indices", "src_indices"], false)?;
+    let indices = [dst_indices.into(), src_indices.into()];
+    route.send(
+        Request { indices, layers: std::iter::once(0..layers).collect(), layer_by_layer: false, quota },
+        stream,
+        None,
+    )
+}

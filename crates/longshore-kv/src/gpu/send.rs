@@ -1,0 +1,143 @@
+//! Queueing one transfer on a GPU.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use longshore_runtime::internal::{CopyRange, copy_ranges, pinned_scratch, release_finished, scratch, upload};
+use longshore_runtime::{Buffer, EventOptions, MemoryKind, Result, Scope, Stream};
+
+use super::kernel::{IndexList, Launcher};
+use super::planes::Planes;
+use super::{GpuRoute, staging};
+use crate::indices::{Resolved, Shape};
+use crate::plan;
+use crate::route::Request;
+use crate::transfer::Sent;
+
+impl GpuRoute {
+    /// Queues a request whose host indices are checked, and returns without waiting.
+    pub fn send(
+        self: &Arc<Self>,
+        request: &Request<'_>,
+        indices: [Resolved; 2],
+        slots: [u64; 2],
+        layer_bytes: &[u64],
+        stream: &Stream,
+    ) -> Result<Sent> {
+        let mut job = Job { route: self, request, stream, held: Vec::new() };
+        let sent = job.queue(&indices, slots, layer_bytes);
+        let held = (self.clone(), job.held);
+        match &sent {
+            Ok(sent) => sent.end.hold(held),
+            Err(_) => stream.hold(held)?,
+        }
+        // Last, while the GPU is already at work.
+        release_finished(self.device);
+        sent
+    }
+}
+
+struct Job<'a> {
+    route: &'a GpuRoute,
+    request: &'a Request<'a>,
+    stream: &'a Stream,
+    /// What must outlive the queued work, besides the route.
+    held: Vec<Buffer>,
+}
+
+impl Job<'_> {
+    fn queue(&mut self, indices: &[Resolved; 2], slots: [u64; 2], layer_bytes: &[u64]) -> Result<Sent> {
+        let Self { route, request, stream, .. } = *self;
+        let (count, timed) = (request.indices[0].len(), EventOptions::default().timed());
+        let finish = || stream.record_with(timed.scope(Scope::System));
+        let start = stream.record_with(timed)?;
+        if count == 0 || request.layers.is_empty() {
+            let end = finish()?;
+            let arrivals = request.layers.iter().map(|layers| (layers.clone(), end.clone())).collect();
+            return Ok(Sent { start, arrivals, end, faults: None });
+        }
+
+        let faults = self.fault_words()?;
+        let fault_address = faults.address_on(route.device)?;
+        let table_address = match route.resident.get() {
+            Some(table) => table.address(),
+            None => self.upload(route.table.bytes())?,
+        };
+        let lists =
+            [self.list(&indices[0], slots[0], fault_address)?, self.list(&indices[1], slots[1], fault_address + 8)?];
+        let launcher = Launcher { stream, table: &route.table, table_address, lists };
+
+        let groups = match request.layer_by_layer {
+            true => plan::layer_groups(&request.layers, layer_bytes, count as u64),
+            false => request.layers.clone(),
+        };
+        let mut arrivals = Vec::with_capacity(groups.len());
+        for (n, layers) in groups.iter().enumerate() {
+            // SAFETY: all that the launcher names is held, and host indices were checked.
+            unsafe {
+                match self.copy_engine_plan(&indices[0], layers, layer_bytes.len()) {
+                    Some((planes, slots)) => staging::save(&launcher, planes, layers, slots, request.quota)?,
+                    None => {
+                        launcher.launch(layers, 0..count, plan::kernel_blocks(request.quota, route.direction), None)?
+                    }
+                }
+            }
+            arrivals.push((layers.clone(), if n + 1 == groups.len() { finish()? } else { stream.record()? }));
+        }
+        let end = arrivals[groups.len() - 1].1.clone();
+        let unchecked = indices.iter().any(|side| matches!(side, Resolved::Queued(..)));
+        Ok(Sent { start, arrivals, end, faults: unchecked.then_some(faults) })
+    }
+
+    /// The copy engine needs whole slots, and the host's indices on the host.
+    fn copy_engine_plan<'s>(
+        &'s self,
+        dst: &'s Resolved,
+        layers: &Range<usize>,
+        all: usize,
+    ) -> Option<(&'s Planes, &'s [i64])> {
+        let (Some(planes), Resolved::Host(slots)) = (&self.route.planes, dst) else { return None };
+        let (runs, count) = (slots.chunk_by(|slot, next| slot + 1 == *next).count() as u64, slots.len() as u64);
+        let worthwhile =
+            layers.len() == all && plan::prefers_copy_engine(planes.slot_bytes * count, planes.copies(runs, count));
+        worthwhile.then_some((planes, slots))
+    }
+
+    fn fault_words(&mut self) -> Result<Buffer> {
+        let words = pinned_scratch(self.route.device, size_of::<[i64; 2]>())?;
+        // SAFETY: nothing else uses fresh scratch memory, which is on the host, aligned and this long.
+        unsafe { (words.address() as *mut [i64; 2]).write([0; 2]) };
+        self.held.push(words.clone());
+        Ok(words)
+    }
+
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
+        // SAFETY: both copies are held.
+        let (on_gpu, pinned) = unsafe { upload(self.stream, bytes) }?;
+        let address = on_gpu.address();
+        self.held.extend([on_gpu, pinned]);
+        Ok(address)
+    }
+
+    /// Brings indices to the GPU, where the kernel can read each of them many times.
+    fn list(&mut self, indices: &Resolved, slots: u64, fault: u64) -> Result<IndexList> {
+        let (address, shape) = match indices {
+            Resolved::Host(indices) => {
+                (self.upload(bytemuck::cast_slice(indices))?, Shape::dense::<i64>(indices.len()))
+            }
+            Resolved::Queued(buffer, shape) if buffer.kind() == MemoryKind::Pinned => {
+                let copy = scratch(self.route.device, buffer.len())?;
+                self.held.extend([buffer.clone(), copy.clone()]);
+                // SAFETY: both are held.
+                unsafe { copy_ranges(self.stream, &copy, buffer, [CopyRange { dst: 0, src: 0, len: buffer.len() }]) }?;
+                (copy.address(), *shape)
+            }
+            Resolved::Queued(buffer, shape) => {
+                self.held.push(buffer.clone());
+                (buffer.address(), *shape)
+            }
+        };
+        let first = address + shape.offset as u64;
+        Ok(IndexList { first, stride: shape.stride as i64, is_64_bit: (shape.width == 8).into(), slots, fault })
+    }
+}

@@ -1,0 +1,138 @@
+//! Every heuristic of a transfer, as pure functions. `docs/performance.md` has the measurements.
+
+use std::ops::Range;
+
+use longshore_runtime::internal::setting;
+use longshore_runtime::{Error, Properties, Result};
+
+use crate::knob;
+
+const MIB: u64 = 1 << 20;
+
+/// Each of the two halves of staging memory.
+pub(crate) const STAGING_BYTES: u64 = 32 * MIB;
+
+/// Which way rows travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    /// From the host to a GPU.
+    Inward,
+    /// From a GPU to the host.
+    Outward,
+    /// Within a GPU, or several ways at once.
+    Other,
+}
+
+/// The block quota: the argument, else `LONGSHORE_BLOCK_QUOTA`, else what fills this device's link.
+pub(crate) fn block_quota(argument: Option<u32>, device: &Properties) -> Result<u32> {
+    let positive = |text: &str| text.parse().ok().filter(|&blocks| blocks > 0);
+    match argument {
+        Some(0) => Err(Error::invalid("block_quota", "it must be at least 1")),
+        Some(blocks) => Ok(blocks),
+        None => {
+            Ok(setting("LONGSHORE_BLOCK_QUOTA", "a whole number from 1", positive)?
+                .unwrap_or(device.blocks_to_fill_link))
+        }
+    }
+}
+
+/// The blocks of a kernel that copies rows straight to where they belong.
+///
+/// Writes that fill the link back up into the GPU's memory system and stall the model, which reads
+/// do not. So an outward kernel takes a quarter of the quota, and only a larger quota fills the link.
+pub(crate) fn kernel_blocks(quota: u32, direction: Direction) -> u32 {
+    if direction == Direction::Outward { quota.div_ceil(knob("OUT_DIV", 4) as u32) } else { quota }
+}
+
+/// Whether the copy engine should carry a save of `bytes` that would take it `copies` copies.
+///
+/// It barely disturbs the model, but each copy has a fixed cost, and so has the gather before them.
+/// Loads never use it: it would make the model's own small copies queue behind them.
+pub(crate) fn prefers_copy_engine(bytes: u64, copies: u64) -> bool {
+    bytes >= MIB && bytes / copies >= knob("MIN_RUN", 128 << 10)
+}
+
+/// Cuts a staged save's `count` slots into chunks. The first are small, so that the copy engine starts
+/// early; a gather is several times faster than the copy before it, so they can double.
+pub(crate) fn staging_chunks(count: usize, slot_bytes: u64) -> impl Iterator<Item = Range<usize>> {
+    let (mut start, mut bytes) = (0, knob("FIRST_CHUNK", 2 * MIB));
+    std::iter::from_fn(move || {
+        let chunk = start..count.min(start + (bytes / slot_bytes).max(1) as usize);
+        (start, bytes) = (chunk.end, STAGING_BYTES.min(bytes * 2));
+        (!chunk.is_empty()).then_some(chunk)
+    })
+}
+
+/// Cuts a load of `count` slots into groups of layers, each a launch that the model can wait for.
+///
+/// The first is about a tenth, so that the model starts early. Later ones double, up to the size
+/// at which the pause between launches no longer shows and a slot's bytes make a long read.
+pub(crate) fn layer_groups(layers: &[Range<usize>], row_bytes: &[u64], count: u64) -> Vec<Range<usize>> {
+    let bytes = |layer: usize| row_bytes[layer].saturating_mul(count);
+    let mut left = layers.iter().cloned().flatten().map(bytes).fold(0, u64::saturating_add);
+    let largest = (knob("MAX_GROUP", 64) * MIB).max(count.saturating_mul(knob("RUN", 4096)));
+    let mut budget = (left / knob("FIRST", 10)).clamp(knob("MIN_GROUP", 4) * MIB, largest);
+    let mut groups = Vec::new();
+    for range in layers {
+        let (mut start, mut filled) = (range.start, 0u64);
+        for layer in range.clone() {
+            // A small remainder is not worth a launch of its own.
+            if filled > 0 && filled.saturating_add(bytes(layer)) > budget && left > budget / 2 {
+                groups.push(start..layer);
+                (start, filled, budget) = (layer, 0, largest.min(budget.saturating_mul(knob("GROW", 2))));
+            }
+            (filled, left) = (filled.saturating_add(bytes(layer)), left.saturating_sub(bytes(layer)));
+        }
+        groups.push(start..range.end);
+    }
+    groups
+}
+
+#[cfg(test)]
+#[allow(clippy::single_range_in_vec_init)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_load_is_a_launch_or_two() {
+        assert_eq!(layer_groups(&[0..80], &[512; 80], 64), [0..80]);
+        assert_eq!(layer_groups(&[0..32], &[4096; 32], 64).len(), 2);
+    }
+
+    #[test]
+    fn a_bulk_load_starts_with_a_tenth_at_most() {
+        for (layers, row_bytes) in [(32, 4096), (80, 512), (36, 256), (61, 656)] {
+            let groups = layer_groups(&[0..layers], &vec![row_bytes; layers], 8192);
+            assert!(groups[0].len() * 10 <= layers, "{groups:?}");
+            assert!(groups.into_iter().flatten().eq(0..layers));
+        }
+    }
+
+    #[test]
+    fn groups_never_span_layers_that_were_not_asked_for() {
+        assert_eq!(layer_groups(&[1..3, 5..6], &[8; 6], 1), [1..3, 5..6]);
+    }
+
+    #[test]
+    fn long_runs_go_to_the_copy_engine() {
+        assert!(prefers_copy_engine(512 * 16 * 40_960, 512));
+        assert!(!prefers_copy_engine(8192 * 4096, 8192));
+        assert!(!prefers_copy_engine(500_000, 1));
+    }
+
+    #[test]
+    fn chunks_cover_the_slots_and_fit_in_staging() {
+        for slot_bytes in [16, 40_960, STAGING_BYTES] {
+            let chunks: Vec<_> = staging_chunks(5000, slot_bytes).collect();
+            assert!(chunks.iter().all(|chunk| chunk.len() as u64 * slot_bytes <= STAGING_BYTES));
+            assert!(chunks.into_iter().flatten().eq(0..5000));
+        }
+    }
+
+    #[test]
+    fn no_kernel_passes_its_quota() {
+        for direction in [Direction::Inward, Direction::Outward, Direction::Other] {
+            assert!((1..100).all(|quota| (1..=quota).contains(&kernel_blocks(quota, direction))));
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `longshore._native`. It turns arrays into buffers and errors into exceptions, and decides nothing.
+
+mod array;
+mod error;
+mod kv;
+mod torch;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::error::OrRaise;
+
+/// Which memory `array` lies in: "host", "pinned", "device" or "managed".
+#[pyfunction]
+fn memory_kind(array: &Bound<'_, PyAny>) -> PyResult<String> {
+    let py = array.py();
+    let array = Array::new(&"array", array)?;
+    let device = torch::device_for(py, [&array], None)?;
+    let kind = match array.gpu {
+        Some(_) if array.is_empty() => longshore::MemoryKind::Device,
+        _ => device.pointer(array.address).or_raise()?.kind,
+    };
+    Ok(kind.to_string())
+}
+
+/// Also looks for vendors' libraries in `folder`.
+#[pyfunction]
+fn add_search_folder(folder: PathBuf) {
+    longshore_runtime::internal::add_search_folder(folder);
+}
+
+/// Runs the `longshore` command, and returns its exit status.
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| longshore::command::run(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    longshore::command::log_warnings();
+    module.add("__version__", longshore::VERSION)?;
+    module.add_function(wrap_pyfunction!(add_search_folder, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_kind, module)?)?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)?;
+    kv::register(module)
+}

@@ -1,0 +1,90 @@
+//! `longshore bench kv`.
+
+mod case;
+mod model;
+mod report;
+mod trial;
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use crate::kv::Layout;
+use crate::{Device, Result};
+use case::Case;
+use report::Report;
+use trial::{Trial, link_rates};
+
+const SWEPT_QUOTAS: [u32; 7] = [1, 2, 4, 8, 16, 32, 64];
+
+#[derive(Args, Default)]
+pub struct Arguments {
+    /// Run only this built-in case; may be repeated
+    #[arg(long = "case", value_name = "NAME", conflicts_with = "model")]
+    cases: Vec<String>,
+    /// Take the cache's shape from a Hugging Face config.json, or from the folder that holds it
+    #[arg(long, value_name = "CONFIG")]
+    model: Option<PathBuf>,
+    /// The tensor-parallel ranks that share the model's heads [default: 1]
+    #[arg(long, value_name = "N", requires = "model")]
+    tp: Option<NonZeroUsize>,
+    /// The type of the model's cache [default: bf16]
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    kv_dtype: Option<KvDtype>,
+    /// The tokens in one of the model's pages [default: 64]
+    #[arg(long, value_name = "N", requires = "model")]
+    page_tokens: Option<NonZeroUsize>,
+    /// The tokens to move, of a pool four times as large [default: 8192, or as many as fit]
+    #[arg(long, value_name = "N")]
+    tokens: Option<NonZeroUsize>,
+    /// page_first or layer_first [default: page_first]
+    #[arg(long)]
+    layout: Option<Layout>,
+    /// The most blocks that a kernel may use [default: the device's]
+    #[arg(long, value_name = "N")]
+    block_quota: Option<NonZeroU32>,
+    /// Show what each block quota buys
+    #[arg(long, conflicts_with = "block_quota")]
+    sweep_quota: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvDtype {
+    Fp8,
+    Bf16,
+    Fp16,
+    Fp32,
+}
+
+impl Arguments {
+    pub fn run(&self, device: Device) -> Result<Report> {
+        let cases = self.cases()?;
+        let trials: Vec<_> = cases.iter().map(|case| Trial::sized(device, case, self.tokens)).collect::<Result<_>>()?;
+        let quotas = match self.sweep_quota && !device.is_cpu() {
+            true => SWEPT_QUOTAS.map(Some).to_vec(),
+            false => vec![self.block_quota.map(NonZeroU32::get)],
+        };
+
+        let progress = super::progress(trials.len());
+        progress.set_message("timing one large copy");
+        let link = link_rates(device, trials.iter().map(Trial::bytes).max().unwrap_or_default())?;
+        let mut report = Report::new(device, link, self.sweep_quota);
+        for trial in &trials {
+            progress.inc(1);
+            report.results.extend(trial.run(self.layout.unwrap_or_default(), &quotas, &progress)?);
+        }
+        Ok(report)
+    }
+
+    fn cases(&self) -> Result<Vec<Case>> {
+        let Some(path) = &self.model else { return Case::built_in(&self.cases) };
+        let value_bytes = match self.kv_dtype.unwrap_or(KvDtype::Bf16) {
+            KvDtype::Fp8 => 1,
+            KvDtype::Bf16 | KvDtype::Fp16 => 2,
+            KvDtype::Fp32 => 4,
+        };
+        let (tp, page_tokens) = (self.tp.map_or(1, NonZeroUsize::get), self.page_tokens.map_or(64, NonZeroUsize::get));
+        Ok(vec![model::case(path, tp, value_bytes, page_tokens)?])
+    }
+}

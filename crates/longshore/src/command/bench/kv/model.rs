@@ -1,0 +1,161 @@
+//! The shape of a model's cache, from its Hugging Face `config.json`.
+
+use std::io::Read;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::Case;
+use crate::{Error, Result};
+
+/// Far above any real file, and far below a model's weights named by mistake.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+/// Far above any real layer count, head count or width. Products of three cannot overflow.
+const MAX_FIELD: u64 = 1 << 17;
+
+/// One rank's share of the cache.
+pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> Result<Case> {
+    let file = if path.is_dir() { path.join("config.json") } else { path.into() };
+    let read = || {
+        let config = Config::parse(&read_text(&file)?)?;
+        let row_bytes = config.row_values(tp)?.iter().map(|values| values * value_bytes).collect();
+        let layers = config.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?;
+        let kind = config.0.get("model_type").and_then(Value::as_str).unwrap_or("model");
+        Ok(Case { name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()), layers, row_bytes, page_tokens })
+    };
+    read().map_err(|cause: String| Error::invalid(file.display(), cause))
+}
+
+fn read_text(file: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| cause.to_string())? as u64 > MAX_FILE_BYTES {
+        return Err(format!("it is over {} MiB, which no config.json is", MAX_FILE_BYTES >> 20));
+    }
+    String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".into())
+}
+
+/// The fields of the language model.
+struct Config(Map<String, Value>);
+
+impl Config {
+    fn parse(text: &str) -> Result<Self, String> {
+        let json = text.trim_start_matches('\u{feff}');
+        let mut fields: Map<_, _> =
+            serde_json::from_str(json).map_err(|cause| format!("it is not a JSON object: {cause}"))?;
+        // A multimodal model nests its language model.
+        let nested = ["text_config", "llm_config", "language_config"]
+            .iter()
+            .find_map(|name| fields.remove(*name)?.as_object().cloned());
+        Ok(Self(nested.unwrap_or(fields)))
+    }
+
+    /// The first of `names` that is there and not null.
+    fn optional(&self, names: &[&str]) -> Result<Option<usize>, String> {
+        let found = names.iter().find_map(|&name| Some((name, self.0.get(name).filter(|value| !value.is_null())?)));
+        let number = |(name, value): (&str, &Value)| {
+            let whole =
+                value.as_f64().filter(|number| number.fract() == 0.0 && (1.0..=MAX_FIELD as f64).contains(number));
+            whole
+                .map(|number| number as usize)
+                .ok_or_else(|| format!("{name} is {value}, not a whole number from 1 to {MAX_FIELD}"))
+        };
+        found.map(number).transpose()
+    }
+
+    fn required(&self, names: &[&str]) -> Result<usize, String> {
+        self.optional(names)?.ok_or_else(|| format!("it has no {}", names.join(" or ")))
+    }
+
+    fn is_set(&self, name: &str) -> bool {
+        self.0.get(name) == Some(&Value::Bool(true))
+    }
+
+    /// The values in a row of each of a layer's buffers, on one of `tp` ranks.
+    fn row_values(&self, tp: usize) -> Result<Vec<usize>, String> {
+        // MLA keeps one latent row, whole on every rank.
+        if let Some(rank) = self.optional(&["kv_lora_rank"])? {
+            return Ok(vec![rank + self.required(&["qk_rope_head_dim"])?]);
+        }
+        let heads = self.required(&["num_attention_heads", "n_head", "n_heads"])?;
+        let kv_heads = match self.is_set("multi_query") && !self.is_set("new_decoder_architecture") {
+            true => 1,
+            false => self
+                .optional(&["num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"])?
+                .unwrap_or(heads),
+        };
+        let head_dim = match self.optional(&["head_dim", "kv_channels"])? {
+            Some(head_dim) => head_dim,
+            None => match self.required(&["hidden_size", "n_embd", "d_model"])? {
+                hidden if hidden.is_multiple_of(heads) => hidden / heads,
+                hidden => {
+                    return Err(format!(
+                        "it has no head_dim, and {heads} heads do not divide a hidden size of {hidden}"
+                    ));
+                }
+            },
+        };
+        // With fewer KV heads than ranks, each rank keeps a copy of one.
+        if !kv_heads.is_multiple_of(tp) && !tp.is_multiple_of(kv_heads) {
+            return Err(format!("its {kv_heads} KV heads cannot be shared evenly by --tp {tp}"));
+        }
+        let ours = kv_heads.div_ceil(tp);
+        Ok(vec![ours * head_dim, ours * self.optional(&["v_head_dim"])?.unwrap_or(head_dim)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LLAMA: &str =
+        r#"{"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}"#;
+
+    fn shape(text: &str, tp: usize) -> Result<(usize, Vec<usize>), String> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), text).unwrap();
+        case(folder.path(), tp, 2, 16).map(|case| (case.layers, case.row_bytes)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn ranks_share_the_kv_heads() {
+        assert_eq!(shape(LLAMA, 1), Ok((80, vec![2048, 2048])));
+        assert_eq!(shape(LLAMA, 8), Ok((80, vec![256, 256])));
+        assert_eq!(shape(LLAMA, 16), Ok((80, vec![256, 256])));
+        assert!(shape(LLAMA, 3).unwrap_err().contains("8 KV heads"));
+    }
+
+    #[test]
+    fn mla_has_one_buffer_whatever_the_ranks() {
+        let deepseek = r#"{"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}"#;
+        assert_eq!(shape(deepseek, 8), Ok((61, vec![1152])));
+    }
+
+    #[test]
+    fn real_files_vary_in_form() {
+        let plain = shape(LLAMA, 1);
+        assert_eq!(shape(&format!("\u{feff}{LLAMA}\r\n"), 1), plain);
+        assert_eq!(shape(&format!(r#"{{"hidden_size": 1, "text_config": {LLAMA}}}"#), 1), plain);
+        assert_eq!(shape(&LLAMA.replace('}', r#", "head_dim": null, "text_config": null}"#), 1), plain);
+        assert_eq!(shape(&LLAMA.replace(": 8,", ": null,"), 1), Ok((80, vec![16_384, 16_384])));
+        assert_eq!(shape(&LLAMA.replace('}', r#", "head_dim": 192, "v_head_dim": 128}"#), 8), Ok((80, vec![384, 256])));
+        assert_eq!(shape(r#"{"n_layer": 12, "n_head": 12, "n_embd": 768}"#, 1), Ok((12, vec![1536, 1536])));
+        assert_eq!(
+            shape(r#"{"n_layer": 40, "n_head": 48, "n_embd": 6144, "multi_query": true}"#, 1),
+            Ok((40, vec![256, 256]))
+        );
+    }
+
+    #[test]
+    fn what_is_wrong_is_named() {
+        for (text, cause) in [
+            (LLAMA.replace("num_hidden_layers", "depth"), "no num_hidden_layers"),
+            (LLAMA.replace("80", "0"), "num_hidden_layers is 0"),
+            (LLAMA.replace("64", "\"64\""), "num_attention_heads is \"64\""),
+            (LLAMA.replace("8192", "100"), "no head_dim"),
+            (LLAMA.replace('}', ""), "line 1"),
+        ] {
+            assert!(shape(&text, 1).unwrap_err().contains(cause), "{text}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What `longshore bench kv` prints.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::Case;
+use crate::Device;
+
+#[derive(Serialize)]
+pub struct Report {
+    device: String,
+    device_name: String,
+    link: Rates,
+    pub results: Vec<Measured>,
+    #[serde(skip)]
+    swept: bool,
+}
+
+#[derive(Serialize)]
+pub struct Rates {
+    load_gb_per_s: f64,
+    save_gb_per_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct Measured {
+    case: String,
+    layers: usize,
+    row_bytes: Vec<usize>,
+    page_tokens: usize,
+    tokens: usize,
+    block_quota: Option<u32>,
+    #[serde(flatten)]
+    rates: Rates,
+}
+
+impl Report {
+    pub fn new(device: Device, link: Rates, swept: bool) -> Self {
+        Self {
+            device: device.to_string(),
+            device_name: device.properties().name.clone(),
+            link,
+            results: Vec::new(),
+            swept,
+        }
+    }
+}
+
+impl Rates {
+    pub fn new(bytes: usize, load_seconds: f64, save_seconds: f64) -> Self {
+        Self { load_gb_per_s: bytes as f64 / 1e9 / load_seconds, save_gb_per_s: bytes as f64 / 1e9 / save_seconds }
+    }
+}
+
+impl Measured {
+    pub fn new(case: &Case, tokens: usize, block_quota: Option<u32>, rates: Rates) -> Self {
+        let Case { name, layers, row_bytes, page_tokens } = case.clone();
+        Self { case: name, layers, row_bytes, page_tokens, tokens, block_quota, rates }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Rates { load_gb_per_s: link_in, save_gb_per_s: link_out } = self.link;
+        let on_cpu = self.device == "cpu";
+        let link = if on_cpu { "one large memcpy on one core" } else { "one large pinned copy" };
+        writeln!(f, "KV transfer on {} ({})", self.device, self.device_name)?;
+        writeln!(f, "The link, {link}: {link_in:.1} GB/s in, {link_out:.1} GB/s out\n")?;
+        let width = self.results.iter().map(|result| result.case.len()).max().unwrap_or_default();
+        writeln!(f, "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link", "case")?;
+        for Measured { case, layers, row_bytes, tokens, block_quota, rates, .. } in &self.results {
+            let rows = row_bytes.iter().map(usize::to_string).collect::<Vec<_>>().join("+");
+            let quota = block_quota.map_or("-".into(), |quota| quota.to_string());
+            let Rates { load_gb_per_s: load, save_gb_per_s: save } = rates;
+            write!(f, "{case:width$}  {layers:>6}  {rows:>9}  {tokens:>6}  {quota:>5}")?;
+            writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}", load / link_in, save / link_out)?;
+        }
+        if on_cpu && self.swept {
+            writeln!(f, "\nThe CPU has no block quota to sweep.")?;
+        }
+        writeln!(f, "\nEvery byte came back right.")
+    }
+}

@@ -1,0 +1,11 @@
+"""Moves and prepares data for NVIDIA and AMD GPUs.
+
+Arrays are torch tensors or numpy arrays. Importing needs neither, and starts no GPU.
+"""
+
+from longshore import _compilers, kv
+from longshore._native import __version__, memory_kind
+
+__all__ = ["__version__", "kv", "memory_kind"]
+
+_compilers.offer_installed()

@@ -1,0 +1,16 @@
+"""The `longshore` command."""
+
+import signal
+import sys
+
+from longshore import _native
+
+
+def main() -> int:
+    # Python's handler would only note Ctrl-C, and the command never returns to Python to look.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.run_command(["longshore", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
