@@ -1,12 +1,12 @@
 //! [`Compiler`] over hiprtc.
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_void};
 use std::path::{Path, PathBuf};
-use std::ptr::null;
+use std::sync::{Mutex, PoisonError};
 
 use super::sys::{ComgrFunctions, CompilerFunctions};
 use super::{MAJORS, rocm_folders};
-use crate::library::{Library, file_of, text};
+use crate::library::{Library, file_of};
 use crate::rtc::Rtc;
 use crate::{Compiler, Error, Program, Result, Version};
 
@@ -16,7 +16,7 @@ pub struct Hiprtc {
     rtc: Rtc,
     name: String,
     library: PathBuf,
-    architectures: Vec<String>,
+    comgr: ComgrFunctions,
 }
 
 impl Hiprtc {
@@ -39,33 +39,34 @@ impl Hiprtc {
             },
             // `hiprtcVersion` says 9.0 whatever the release; the file's name tells more.
             name: format!("hiprtc ({})", library.file_name().unwrap_or_default().display()),
-            architectures: known_architectures(&library)?,
+            comgr: load_comgr(&library)?,
             library,
         })
     }
 }
 
-/// Asks comgr, the compiler beneath hiprtc: the copy beside it, or else the loader's.
-fn known_architectures(hiprtc: &Path) -> Result<Vec<String>> {
+/// comgr, the compiler beneath hiprtc: the copy beside it, or else the loader's.
+fn load_comgr(hiprtc: &Path) -> Result<ComgrFunctions> {
     let beside = ["so.3", "so.2", "so"].map(|end| hiprtc.with_file_name(format!("libamd_comgr.{end}")));
     let comgr = (beside.iter().filter_map(Library::open))
         .chain(Library::candidates("libamd_comgr.so", &[3, 2], rocm_folders()))
         .next()
         .ok_or_else(|| Error::missing("no compiler: libamd_comgr.so could not be loaded", INSTALL))?;
-    let sys = ComgrFunctions::bind(&comgr, INSTALL)?;
-    let mut count = 0;
-    // SAFETY: the call writes to a local.
-    unsafe { (sys.amd_comgr_get_isa_count)(&mut count) };
-    let processor = |index| {
-        let mut name = null();
-        // SAFETY: comgr leaves the pointer null, or points it at a static `amdgcn-amd-amdhsa--gfx942`.
-        let name = unsafe {
-            (sys.amd_comgr_get_isa_name)(index, &mut name);
-            text(name)
-        };
-        Some(name.split_once("--")?.1.to_owned())
-    };
-    Ok((0..count).filter_map(processor).collect())
+    ComgrFunctions::bind(&comgr, INSTALL)
+}
+
+/// Whether comgr knows both the processor and the features in `gfx90a:sramecc+:xnack-`.
+fn is_known(comgr: &ComgrFunctions, architecture: &str) -> bool {
+    let Ok(isa) = CString::new(format!("amdgcn-amd-amdhsa--{architecture}")) else { return false };
+    let mut metadata = 0;
+    // SAFETY: the name is a C string, and the metadata is destroyed only if it was made.
+    unsafe {
+        let known = (comgr.amd_comgr_get_isa_metadata)(isa.as_ptr(), &mut metadata) == 0;
+        if known {
+            (comgr.amd_comgr_destroy_metadata)(metadata);
+        }
+        known
+    }
 }
 
 impl Compiler for Hiprtc {
@@ -82,8 +83,7 @@ impl Compiler for Hiprtc {
     }
 
     fn check_architecture(&self, architecture: &str) -> Result<()> {
-        let processor = architecture.split(':').next();
-        if self.architectures.iter().any(|known| known.split(':').next() == processor) {
+        if is_known(&self.comgr, architecture) {
             return Ok(());
         }
         let problem = format!("{} cannot compile for {architecture}", self.name);
@@ -93,6 +93,10 @@ impl Compiler for Hiprtc {
     fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>> {
         // hiprtc ends the process when it meets an architecture that it does not know.
         self.check_architecture(architecture)?;
+        // hiprtc compiles one program at a time, and in HIP 5.2 a thread that has to wait for its
+        // turn crashes unless it has called HIP before.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         self.rtc.compile(program, self.options(architecture))
     }
 }

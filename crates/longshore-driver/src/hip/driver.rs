@@ -3,8 +3,9 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
+use std::sync::LazyLock;
 
-use super::pointer::{Owner, interpret_hip, interpret_hsa};
+use super::pointer::{Owner, interpret_hip, interpret_hsa, reconcile};
 use super::sys::*;
 use super::{MAJORS, rocm_folders};
 use crate::library::{Library, call, file_of, text, text_in};
@@ -33,8 +34,10 @@ impl Hip {
         let mut this = Self { sys, hsa: None, version: OLDEST, library, device_count: 0 };
 
         let no_device = || Error::missing("AMD's driver finds no GPU", EXPOSE);
+        // HIP 5 may start, and admit only when asked that it has no GPU.
+        let count = call!(this.hipInit(0)).and_then(|()| call!(this.hipGetDeviceCount(out)));
         #[allow(non_upper_case_globals)]
-        call!(this.hipInit(0)).map_err(|error| match error {
+        let count: c_int = count.map_err(|error| match error {
             Error::Call { code: hipErrorNoDevice | hipErrorInvalidDevice, .. } => no_device(),
             other => other,
         })?;
@@ -47,7 +50,6 @@ impl Hip {
         // No version is named, so only the copy that HIP itself has loaded is found.
         this.hsa = Library::candidates("libhsa-runtime64.so", &[], Vec::new())
             .find_map(|library| HsaFunctions::bind(&library, INSTALL).ok());
-        let count: c_int = call!(this.hipGetDeviceCount(out))?;
         this.device_count = count as u32;
         if count == 0 { Err(no_device()) } else { Ok(this) }
     }
@@ -97,7 +99,8 @@ impl Hip {
         (code == 0).then_some((hsa, info))
     }
 
-    fn owner(&self, hsa: &HsaFunctions, agent: u64) -> Owner {
+    /// `likely` is tried first, since the partitions of one card are all plugged in at one place.
+    fn owner(&self, hsa: &HsaFunctions, agent: u64, likely: Option<u32>) -> Owner {
         let attribute = |which| {
             let mut value = 0u32;
             // SAFETY: HSA gave this agent, and each of these attributes has 32 bits.
@@ -111,7 +114,7 @@ impl Hip {
         let (domain, place) = (attribute(HSA_AMD_AGENT_INFO_DOMAIN), attribute(HSA_AMD_AGENT_INFO_BDFID));
         let slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
         let is_there = |&ordinal: &u32| self.pci_address(ordinal).is_ok_and(|address| address.starts_with(&slot));
-        Owner::Gpu((0..self.device_count).find(is_there))
+        Owner::Gpu(likely.into_iter().chain(0..self.device_count).find(is_there))
     }
 }
 
@@ -165,7 +168,12 @@ impl Driver for Hip {
     }
 
     unsafe fn allocate_managed(&self, bytes: usize) -> Result<u64> {
-        call!(self.hipMallocManaged(out, bytes, hipMemAttachGlobal))
+        // Out of memory, HIP 5.2 succeeds with its placeholder for an address.
+        const PLACEHOLDER: u64 = 1;
+        match call!(self.hipMallocManaged(out, bytes, hipMemAttachGlobal))? {
+            PLACEHOLDER => Err(Error::OutOfMemory { call: "hipMallocManaged" }),
+            address => Ok(address),
+        }
     }
 
     unsafe fn free(&self, address: u64) -> Result<()> {
@@ -186,7 +194,12 @@ impl Driver for Hip {
     }
 
     unsafe fn register(&self, address: u64, bytes: usize) -> Result<()> {
-        call!(self.hipHostRegister(address, bytes, hipHostRegisterPortable | hipHostRegisterMapped))
+        // The range is valid, so this is how HIP says that the system would not pin it.
+        #[allow(non_upper_case_globals)]
+        match call!(self.hipHostRegister(address, bytes, hipHostRegisterPortable | hipHostRegisterMapped)) {
+            Err(Error::Call { call, code: hipErrorInvalidValue, .. }) => Err(Error::OutOfMemory { call }),
+            other => other,
+        }
     }
 
     unsafe fn unregister(&self, address: u64) -> Result<()> {
@@ -207,11 +220,14 @@ impl Driver for Hip {
         let mut answer = hipPointerAttribute_t::default();
         // SAFETY: HIP only looks the address up, and writes to a local.
         let code = unsafe { (self.sys.hipPointerGetAttributes)(&mut answer, address) };
-        let answered = self.answer("hipPointerGetAttributes", code, hipErrorInvalidValue)?;
+        // "Out of memory" means that HIP has no view of it for the current GPU.
+        let unknown = if code == hipErrorOutOfMemory { code } else { hipErrorInvalidValue };
+        let answered = self.answer("hipPointerGetAttributes", code, unknown)?;
         let known = answered.then(|| interpret_hip(self.version, answer)).flatten();
-        let from_hsa =
-            || self.ask_hsa(address).map(|(hsa, info)| interpret_hsa(address, info, |agent| self.owner(hsa, agent)));
-        Ok(known.or_else(from_hsa).unwrap_or(RawPointer::HOST))
+        Ok(reconcile(known, || {
+            let Some((hsa, info)) = self.ask_hsa(address) else { return RawPointer::HOST };
+            interpret_hsa(address, info, |agent| self.owner(hsa, agent, known.and_then(|known| known.ordinal)))
+        }))
     }
 
     unsafe fn create_stream(&self) -> Result<RawStream> {
@@ -292,6 +308,12 @@ impl Driver for Hip {
     }
 
     unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {
+        // HIP 5.2 fills far past the end of a range that stops short of its first 8-byte boundary.
+        if self.version.major < 6 && (bytes as u64) < address.wrapping_neg() % 8 {
+            static RUNS: LazyLock<[[u8; 8]; 256]> = LazyLock::new(|| std::array::from_fn(|byte| [byte as u8; 8]));
+            let run = RUNS[usize::from(byte)].as_ptr() as u64;
+            return call!(self.hipMemcpyAsync(address, run, bytes, hipMemcpyDefault, stream));
+        }
         call!(self.hipMemsetAsync(address, byte.into(), bytes, stream))
     }
 

@@ -45,6 +45,19 @@ pub fn interpret_hsa(address: u64, info: hsa_amd_pointer_info_t, owner: impl FnO
     }
 }
 
+/// HIP is right about the memory that it allocated. But where the system has shared virtual memory,
+/// it calls everything else that HSA knows device memory of its first GPU, pinned memory included.
+pub fn reconcile(hip: Option<RawPointer>, ask_hsa: impl FnOnce() -> RawPointer) -> RawPointer {
+    match hip {
+        None => ask_hsa(),
+        Some(hip) if hip.kind == MemoryKind::Device => {
+            let hsa = ask_hsa();
+            if hsa.kind == MemoryKind::Pinned || hsa.ordinal.is_some() { hsa } else { hip }
+        }
+        Some(hip) => hip,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -90,6 +103,19 @@ mod tests {
             let pointer = interpret_hsa(address, info(2), |_| panic!("it is the host's"));
             assert_eq!((pointer.kind, pointer.device_address), (Pinned, Some(0x9010)));
         }
+    }
+
+    #[test]
+    fn hsa_corrects_hip_only_where_it_knows_the_owner() {
+        let pointer = |kind, ordinal| RawPointer { kind, ordinal, device_address: Some(0x9010) };
+        let hip = pointer(Device, Some(0));
+        for known in [pointer(Pinned, None), pointer(Device, Some(1))] {
+            assert_eq!(reconcile(Some(hip), || known), known);
+        }
+        for unknown in [RawPointer::HOST, pointer(Device, None)] {
+            assert_eq!(reconcile(Some(hip), || unknown), hip);
+        }
+        assert_eq!(reconcile(Some(pointer(Managed, None)), || pointer(Pinned, None)).kind, Managed);
     }
 
     #[test]

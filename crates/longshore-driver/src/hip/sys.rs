@@ -168,7 +168,7 @@ functions! {
 
 functions! {
     ComgrFunctions {
-        fn amd_comgr_get_isa_count(count: *mut usize) -> c_int;
-        fn amd_comgr_get_isa_name(index: usize, name: *mut *const c_char) -> c_int;
+        fn amd_comgr_get_isa_metadata(isa: *const c_char, metadata: *mut u64) -> c_int;
+        fn amd_comgr_destroy_metadata(metadata: u64) -> c_int;
     }
 }
