@@ -44,7 +44,9 @@ pub fn on_device<T: Pod>(stream: &Stream, values: &[T]) -> Buffer {
 /// `LONGSHORE_TEST_COMPILERS=cuda,hip` names those whose absence is a failure.
 pub fn compile_everywhere<A: Pod>(source: &Source) {
     let required = std::env::var("LONGSHORE_TEST_COMPILERS").unwrap_or_default();
-    let targets = [(Vendor::Nvidia, ["sm_80", "sm_90", "sm_100"]), (Vendor::Amd, ["gfx90a", "gfx942", "gfx1100"])];
+    let is_hip_5 = Platform::get(Vendor::Amd).is_ok_and(|hip| hip.version().major == 5);
+    let amd = if is_hip_5 { ["gfx908", "gfx90a", "gfx1030"] } else { ["gfx90a", "gfx942", "gfx1100"] };
+    let targets = [(Vendor::Nvidia, ["sm_80", "sm_90", "sm_100"]), (Vendor::Amd, amd)];
     for (vendor, architectures) in targets {
         if let Err(cause) = Platform::compiler(vendor) {
             assert!(!required.contains(&vendor.to_string()), "{cause}");

@@ -6,13 +6,13 @@
 extern "C" {
 
 // For the calling thread.
-void vgpu_fail_allocation(uint64_t nth);
-uint64_t vgpu_allocations_until_failure();
 void vgpu_set_managed_is_reserved(bool reserved);
 uint64_t vgpu_packets_submitted();
 uint64_t vgpu_last_release_scope();
 
 // For the whole process.
+void vgpu_fail_allocation(uint64_t nth);
+bool vgpu_disarm();
 uint64_t vgpu_live_device_allocations();
 uint64_t vgpu_live_host_allocations();
 uint64_t vgpu_live_managed_allocations();

@@ -36,13 +36,12 @@ Table& table() {
 }
 
 std::atomic<uint64_t> managed_ranges;
-thread_local uint64_t allocations_until_failure;
+std::atomic<uint64_t> allocations, allocation_to_fail;
 thread_local std::optional<bool> managed_is_reserved;
 
 bool allocation_must_fail() {
-  static std::atomic<uint64_t> count;
-  const bool chosen_by_thread = allocations_until_failure && --allocations_until_failure == 0;
-  return ++count == settings().fail_allocation || chosen_by_thread;
+  const uint64_t number = ++allocations;
+  return number == allocation_to_fail || number == settings().fail_allocation;
 }
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
@@ -142,8 +141,8 @@ uint64_t free_bytes(hsa_agent_t owner) {
 
 using namespace vgpu;
 
-void vgpu_fail_allocation(uint64_t nth) { allocations_until_failure = nth; }
-uint64_t vgpu_allocations_until_failure() { return allocations_until_failure; }
+void vgpu_fail_allocation(uint64_t nth) { allocation_to_fail = allocations + nth; }
+bool vgpu_disarm() { return allocation_to_fail.exchange(0) <= allocations; }
 void vgpu_set_managed_is_reserved(bool reserved) { managed_is_reserved = reserved; }
 uint64_t vgpu_live_device_allocations() { return count_regions(Region::Device); }
 uint64_t vgpu_live_host_allocations() { return count_regions(Region::Pinned); }
@@ -166,8 +165,7 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t handle, size_t b
 }
 
 hsa_status_t hsa_amd_memory_pool_free(void* pointer) {
-  if (pointer && !release(pointer)) fault("%p is freed, but is no live allocation", pointer);
-  return HSA_STATUS_SUCCESS;
+  return !pointer || release(pointer) ? HSA_STATUS_SUCCESS : HSA_STATUS_ERROR_INVALID_ALLOCATION;
 }
 
 hsa_status_t hsa_amd_agents_allow_access(uint32_t, const hsa_agent_t*, const uint32_t*,
