@@ -67,6 +67,7 @@ __attribute__((noinline)) void check_slowly(Access access, uintptr_t address, si
           address, explain_address(address).c_str());
   }
   if (region->host == region->base) {
+    open_for_work(*region);
     allowed_near(address) = {region->base, region->bytes};
     return;
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "control.h"
+#include "memory.h"
 #include "random.h"
 #include "settings.h"
 #include "signals.h"
@@ -39,6 +40,7 @@ std::shared_ptr<Source> pick(Sources& sources, Random& random) {
     }
     const uint64_t started = nanoseconds();
     const hsa_signal_t completion = source->run();
+    close_after_work();
     if (!completion.handle) continue;
     activity().publish([&] {
       Signal& signal = Signal::from(completion);

@@ -44,6 +44,13 @@ bool allocation_must_fail() {
   return number == allocation_to_fail || number == settings().fail_allocation;
 }
 
+// Opening and closing take time in proportion to the size.
+bool is_kept_closed(const Region& region) {
+  return region.kind == Region::Device && region.bytes <= 1 << 20;
+}
+
+auto& opened = *new std::map<uintptr_t, size_t>;
+
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 std::optional<Region> find_by_host_address(uintptr_t address, size_t bytes) {
@@ -102,9 +109,21 @@ std::string explain_address(uintptr_t address) {
   return "it is in no live allocation: ordinary host memory, freed memory or a wild pointer";
 }
 
+void open_for_work(const Region& region) {
+  if (is_kept_closed(region) && opened.emplace(region.base, region.bytes).second) {
+    set_open(region.base, region.bytes, true);
+  }
+}
+
+void close_after_work() {
+  for (const auto& [base, bytes] : opened) set_open(base, bytes, false);
+  opened.clear();
+}
+
 char* contents(uintptr_t address, size_t bytes) {
   const auto region = find_region(address);
   if (region && region->holds(address, bytes)) {
+    open_for_work(*region);
     return reinterpret_cast<char*>(region->host + (address - region->base));
   }
   // ROCr's copies also take locked memory by its host address.
@@ -117,7 +136,8 @@ char* allocate(Region::Kind kind, Pool pool, size_t bytes) {
   std::lock_guard lock(table().mutex);
   if (bytes > free_bytes(pool.owner)) return nullptr;
   const uintptr_t base = kind == Region::Code ? map_zeros(bytes) : map_garbage(bytes);
-  table().regions[base] = {kind, base, bytes, base, pool};
+  const Region& region = table().regions[base] = {kind, base, bytes, base, pool};
+  if (is_kept_closed(region)) set_open(base, bytes, false);
   table().used_bytes[pool.owner.handle] += bytes;
   return reinterpret_cast<char*>(base);
 }

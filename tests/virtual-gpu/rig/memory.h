@@ -34,6 +34,11 @@ std::optional<Region> find_region(uintptr_t address);
 // Says why `address` is of no use to a GPU.
 std::string explain_address(uintptr_t address);
 
+// Small allocations of device memory are closed, so that the host crashes on them as it would on a
+// real GPU's, but for the time that one piece of work needs them. Only for the engine's thread.
+void open_for_work(const Region& region);
+void close_after_work();
+
 // The bytes behind a range that a copy or fill names. Faults unless it lies in one region.
 char* contents(uintptr_t address, size_t bytes);
 

@@ -52,6 +52,12 @@ uintptr_t map_garbage(size_t bytes) {
   return base;
 }
 
+void set_open(uintptr_t base, size_t bytes, bool open) {
+  if (mprotect(reinterpret_cast<void*>(base), bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE)) {
+    fault("cannot protect %zu bytes: %s", bytes, std::strerror(errno));
+  }
+}
+
 void retire(uintptr_t base, size_t bytes) { map(base, bytes, PROT_NONE); }
 
 }  // namespace vgpu

@@ -12,6 +12,9 @@ constexpr size_t GUARD_BYTES = 256 << 10;
 uintptr_t map_zeros(size_t bytes);
 uintptr_t map_garbage(size_t bytes);
 
+// Closed pages keep their contents, but any access to them is a segmentation fault.
+void set_open(uintptr_t base, size_t bytes, bool open);
+
 // Frees the pages but keeps their addresses, so that a stale pointer never becomes valid again.
 void retire(uintptr_t base, size_t bytes);
 

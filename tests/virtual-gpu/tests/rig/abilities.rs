@@ -75,6 +75,14 @@ fn both_views_of_registered_memory_hold_the_same() {
 }
 
 #[test]
+fn a_kernel_reaches_past_4_gib() {
+    let Some(_) = VirtualGpu::find() else { return };
+    let (stream, huge) = (Stream::new(amd(0)).unwrap(), amd(0).allocate(5 << 30).unwrap());
+    launch("args.out[args.count - 1] = 7;", Launch::new(1, 1), &huge, 0);
+    assert_eq!(stream.read::<u64>(&huge.slice(huge.len() - 8, 8).unwrap()).unwrap(), [7]);
+}
+
+#[test]
 fn a_fill_of_any_alignment_and_length_is_exact() {
     let Some(_) = VirtualGpu::find() else { return };
     let stream = Stream::new(amd(0)).unwrap();

@@ -86,6 +86,17 @@ fn memory_of_the_other_gpu() {
 }
 
 #[test]
+fn the_host_reading_device_memory() {
+    let Some(_) = VirtualGpu::find() else { return };
+    // SAFETY: none, for device memory: the virtual GPU stops the process.
+    let read = |buffer: Buffer| unsafe { (holding(buffer.clone(), &[7]).address() as *const u64).read_volatile() };
+    assert_eq!(read(amd(0).allocate_managed(8).unwrap()), 7);
+    assert_caught("SEGV", || {
+        read(amd(0).allocate(8).unwrap());
+    });
+}
+
+#[test]
 fn a_read_one_word_past_the_end() {
     let Some(_) = VirtualGpu::find() else { return };
     let stream = Stream::new(amd(0)).unwrap();
