@@ -13,7 +13,7 @@ use crate::*;
 /// the device that owns them is current on this thread, and the memory that it names is valid until
 /// the call, or the work that the call queues, has ended.
 #[allow(missing_docs, clippy::missing_safety_doc)]
-pub trait Driver: Send + Sync {
+pub trait Driver: Textures + Send + Sync {
     fn version(&self) -> Version;
     fn library(&self) -> &Path;
     /// At least 1: a driver with no device does not load.
@@ -22,6 +22,8 @@ pub trait Driver: Send + Sync {
 
     /// The context that torch uses for this device. It is never released.
     fn context(&self, ordinal: u32) -> Result<RawContext>;
+    /// Whether that context exists already, so that [`Self::context`] takes no memory.
+    fn has_context(&self, ordinal: u32) -> Result<bool>;
     /// `None` on a thread that has never chosen a device.
     fn current_context(&self) -> Result<Option<RawContext>>;
     unsafe fn set_context(&self, context: Option<RawContext>) -> Result<()>;
@@ -39,7 +41,7 @@ pub trait Driver: Send + Sync {
     unsafe fn device_address(&self, address: u64) -> Result<u64>;
     /// Where the allocation or registration that holds this pinned host address ends, if the driver can tell.
     fn pinned_end(&self, address: u64) -> Option<u64>;
-    /// Never reads through `address`, so any value will do.
+    /// Never reads through `address`, so any value will do. It needs no current device.
     fn pointer(&self, address: u64) -> Result<RawPointer>;
 
     /// A stream that does not wait for the legacy default stream.
@@ -80,6 +82,22 @@ pub trait Driver: Send + Sync {
         parameter: *const c_void,
         stream: RawStream,
     ) -> Result<()>;
+}
+
+/// A driver's texture hardware, for images of one `f32` a pixel. The conditions are those of [`Driver`].
+///
+/// Images are the drivers' opaque arrays: over pitched memory, HIP refuses filtering and wrapping.
+#[allow(missing_docs, clippy::missing_safety_doc)]
+pub trait Textures {
+    /// Width and height; zeros where there is no such hardware.
+    fn largest_image(&self, ordinal: u32) -> Result<[usize; 2]>;
+    unsafe fn create_image(&self, size: [usize; 2]) -> Result<u64>;
+    /// `pixels` is the host address of whole rows with no padding.
+    unsafe fn write_image(&self, image: u64, size: [usize; 2], pixels: u64, stream: RawStream) -> Result<()>;
+    unsafe fn destroy_image(&self, image: u64) -> Result<()>;
+    /// It takes coordinates from 0 to 1. `None` where the hardware cannot read an image this way.
+    unsafe fn create_texture(&self, image: u64, filter: Filter, addressing: Addressing) -> Result<Option<u64>>;
+    unsafe fn destroy_texture(&self, texture: u64) -> Result<()>;
 }
 
 /// A vendor's run-time compiler.

@@ -15,7 +15,7 @@ mod rtc;
 mod types;
 
 pub use error::{Error, Result};
-pub use interface::{Compiler, Driver};
+pub use interface::{Compiler, Driver, Textures};
 pub use library::add_search_folder;
 pub use types::*;
 

@@ -145,6 +145,30 @@ pub enum Coherence {
     NonCoherent,
 }
 
+/// What a sampler gives between the centres of pixels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Filter {
+    /// The pixel that the point lies in.
+    #[default]
+    Nearest = 0,
+    /// A blend of the pixels around the point.
+    Linear = 1,
+}
+
+/// What a sampler finds outside its image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Addressing {
+    /// The image again.
+    Wrap = 0,
+    /// The nearest pixel of the edge.
+    #[default]
+    Clamp = 1,
+    /// The image again, flipped each time.
+    Mirror = 2,
+    /// Zero.
+    Border = 3,
+}
+
 /// One copy for the copy engine. Host memory goes by its host address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

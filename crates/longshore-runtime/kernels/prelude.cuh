@@ -30,12 +30,14 @@ typedef unsigned long long u64;
 #define LS_IN_PLACE
 #endif
 
+#define LS_ARGUMENT_ALIGNMENT 256
+
 #if LS_ARGUMENT_PATH == 0
 #define LS_PARAMETER(Args) const LS_IN_PLACE Args args
 #define LS_ARGUMENTS(Args) args
 #elif LS_ARGUMENT_PATH == 1
 extern "C" {
-__constant__ __attribute__((aligned(16))) u8 ls_arguments[LS_ARGUMENT_BYTES];
+__constant__ __attribute__((aligned(LS_ARGUMENT_ALIGNMENT))) u8 ls_arguments[LS_ARGUMENT_BYTES];
 }
 #define LS_PARAMETER(Args)
 #define LS_ARGUMENTS(Args) *reinterpret_cast<const Args*>(ls_arguments)
@@ -44,10 +46,24 @@ __constant__ __attribute__((aligned(16))) u8 ls_arguments[LS_ARGUMENT_BYTES];
 #define LS_ARGUMENTS(Args) *args
 #endif
 
+// Drivers cannot check a kernel's parameters, so only what LS_KERNEL has checked may be launched.
+template <class Name>
+struct LsIsKernel {
+  enum { value = false };
+};
+#define LS_REQUIRE_KERNEL(name)                         \
+  static_assert(LsIsKernel<struct name##_name>::value, \
+                "the source has no kernel named " #name ": define it with LS_KERNEL");
+
 // Opens a kernel's body, in which `args` is a `const Args&` however it travelled.
 #define LS_KERNEL(name, Args, max_threads)                                             \
   static_assert(sizeof(Args) == LS_ARGUMENT_BYTES,                                     \
                 "the kernel's argument struct and the Rust one differ in size");       \
+  static_assert(alignof(Args) <= LS_ARGUMENT_ALIGNMENT, "over-aligned arguments");     \
+  template <>                                                                          \
+  struct LsIsKernel<struct name##_name> {                                              \
+    enum { value = true };                                                             \
+  };                                                                                   \
   LS_DEVICE void name##_body(const Args& args);                                        \
   extern "C" __global__ void __launch_bounds__(max_threads) name(LS_PARAMETER(Args)) { \
     name##_body(LS_ARGUMENTS(Args));                                                   \

@@ -129,6 +129,12 @@ impl Device {
         Ok(())
     }
 
+    /// Whether this runtime has ever made this GPU current.
+    #[inline]
+    pub(crate) fn has_worked(self) -> bool {
+        self.0.gpu.as_ref().is_some_and(|gpu| gpu.context.get().is_some())
+    }
+
     /// Runs `call` with this GPU current on the thread.
     #[inline]
     pub(crate) fn call<T>(self, call: impl FnOnce(&dyn Driver) -> longshore_driver::Result<T>) -> Result<T> {

@@ -38,6 +38,9 @@ struct Recorded {
     stream: RawStream,
     mark: Mark,
     timed: bool,
+    scope: Scope,
+    /// It stands for an edge in a graph, and never completes.
+    captured: bool,
     /// Spares the driver the question once the answer is yes.
     complete: AtomicBool,
 }
@@ -50,14 +53,22 @@ enum Mark {
 impl Event {
     pub(crate) fn record(stream: &Stream, options: EventOptions) -> Result<Self> {
         let device = stream.device();
+        let (scope, captured) = (options.scope.unwrap_or(settings()?.event_scope), stream.is_capturing()?);
         let event = |mark| {
             let complete = AtomicBool::new(device.is_cpu());
-            Self(Arc::new(Recorded { device, stream: stream.raw, mark, timed: options.timed, complete }))
+            Self(Arc::new(Recorded {
+                device,
+                stream: stream.raw,
+                mark,
+                timed: options.timed,
+                scope,
+                captured,
+                complete,
+            }))
         };
         if device.is_cpu() {
             return Ok(event(Mark::Cpu(Instant::now())));
         }
-        let scope = options.scope.unwrap_or(settings()?.event_scope);
         // SAFETY: the stream is alive, and so is the event, which `Recorded` owns from the start.
         device.call(|driver| unsafe {
             let raw = driver.create_event(options.timed, scope)?;
@@ -71,8 +82,14 @@ impl Event {
         self.0.device
     }
 
+    /// Who sees the work before it.
+    pub fn scope(&self) -> Scope {
+        self.0.scope
+    }
+
     /// Whether the work before it has ended. It does not wait.
     pub fn is_complete(&self) -> Result<bool> {
+        self.check_not_captured()?;
         let Some(raw) = self.pending() else { return Ok(true) };
         // SAFETY: `self` keeps the event alive.
         let complete = self.0.device.call_beside_capture(|driver| unsafe { driver.is_complete(raw) })?;
@@ -82,6 +99,7 @@ impl Event {
 
     /// Waits until the work before it has ended.
     pub fn synchronize(&self) -> Result<()> {
+        self.check_not_captured()?;
         if let Some(raw) = self.pending() {
             // SAFETY: `self` keeps the event alive.
             self.0.device.call_beside_capture(|driver| unsafe { driver.synchronize_event(raw) })?;
@@ -110,11 +128,25 @@ impl Event {
     }
 
     /// Keeps `things` from being dropped before the event completes. They are dropped by a later
-    /// call on this device that queues or waits for work.
+    /// call on this device that queues or waits for work; in a captured graph, never.
     pub fn hold(&self, things: impl Send + 'static) {
-        if self.pending().is_some() {
+        if self.0.captured {
+            std::mem::forget(things);
+        } else if self.pending().is_some() {
             self.0.device.0.holds.add(self.0.stream, self.clone(), Box::new(things));
         }
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.0.captured
+    }
+
+    /// Refuses here what the driver would refuse by spoiling the capture.
+    fn check_not_captured(&self) -> Result<()> {
+        if self.0.captured {
+            return Err(Error::invalid("event", "it was recorded in a graph, so only that graph can wait for it"));
+        }
+        Ok(())
     }
 
     /// The driver's handle, unless the event is known to be complete.

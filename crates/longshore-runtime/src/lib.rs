@@ -14,6 +14,7 @@
 //! - **Decisions are pure functions** of a device's [`Properties`], so each vendor's rules are
 //!   tested on any machine.
 
+mod copy;
 mod device;
 mod error;
 mod event;
@@ -21,7 +22,9 @@ mod kernel;
 mod memory;
 mod parallel;
 mod platform;
+mod release;
 mod retire;
+mod sampler;
 mod settings;
 mod stream;
 
@@ -29,9 +32,10 @@ pub use device::{Device, Properties};
 pub use error::{Error, Result};
 pub use event::{Event, EventOptions};
 pub use kernel::{ArgumentHint, GridPolicy, Kernel, Launch, Source};
-pub use longshore_driver::{Coherence, MemoryKind, Scope, Vendor, Version};
+pub use longshore_driver::{Addressing, Coherence, Filter, MemoryKind, Scope, Vendor, Version};
 pub use memory::{Buffer, Pointer};
 pub use platform::{CompilerInfo, Platform};
+pub use sampler::{Sampler, SamplerHandle, SamplerOptions};
 pub use stream::Stream;
 
 /// What Longshore's own operators and bindings need beyond the public interface. It may change in
@@ -40,11 +44,12 @@ pub use stream::Stream;
 pub mod internal {
     pub use longshore_driver::add_search_folder;
 
+    pub use crate::copy::{CopyRange, copy_ranges, fill, upload};
     pub use crate::device::state;
-    pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch};
+    pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch, shared};
     pub use crate::parallel::parallel;
     pub use crate::platform::started_platforms;
+    pub use crate::release::before_host_reads;
     pub use crate::retire::release_finished;
     pub use crate::settings::setting;
-    pub use crate::stream::{CopyRange, copy_ranges, fill, upload};
 }

@@ -54,18 +54,23 @@ pub fn release_finished(device: Device) {
 }
 
 /// Waits for `device`, since a kernel may still use the memory, and then runs `free`. Inside a call
-/// that promised not to wait, both are left to the next allocation or synchronisation.
+/// that promised not to wait, or if the wait fails, both are left to the next allocation or
+/// synchronisation.
 pub(crate) fn free_when_idle(device: Device, free: impl FnOnce() + Send + 'static) {
-    if MUST_NOT_WAIT.get() {
-        device.0.holds.deferred.lock().push(Box::new(free));
-    } else if wait_for(device) {
+    if check_not_forked().is_err() {
+        // It is the parent's.
+        std::mem::forget(free);
+    } else if !MUST_NOT_WAIT.get() && wait_for(device) {
         free();
     } else {
-        std::mem::forget(free);
+        device.0.holds.deferred.lock().push(Box::new(free));
     }
 }
 
 pub(crate) fn free_deferred(device: Device) {
+    if device.is_cpu() || check_not_forked().is_err() {
+        return;
+    }
     let deferred = std::mem::take(&mut *device.0.holds.deferred.lock());
     if !deferred.is_empty() {
         free_when_idle(device, || deferred.into_iter().for_each(|free| free()));

@@ -3,25 +3,38 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use longshore_driver::{RawCopy, RawStream};
+use longshore_driver::RawStream;
+use parking_lot::Mutex;
 
-use crate::memory::{pinned_scratch, scratch};
-use crate::{Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, retire};
+use crate::copy::{CopyRange, copy_ranges, fill};
+use crate::kernel::ArgumentBlock;
+use crate::{Buffer, Device, Error, Event, EventOptions, Result, Scope, release, retire};
 
 /// Work that runs in order on one device. On the CPU each call does its work before it returns.
 #[derive(Clone)]
 pub struct Stream {
     device: Device,
     pub(crate) raw: RawStream,
-    _owner: Option<Arc<Owned>>,
+    shared: Arc<Shared>,
 }
 
-struct Owned(Device, RawStream);
+/// What a stream's clones have in common.
+struct Shared {
+    device: Device,
+    raw: RawStream,
+    owned: bool,
+    argument_block: Mutex<Option<ArgumentBlock>>,
+}
 
-impl Drop for Owned {
+impl Drop for Shared {
     fn drop(&mut self) {
-        // SAFETY: this is the last owner, and the driver lets queued work finish.
-        let _ = self.0.call(|driver| unsafe { driver.destroy_stream(self.1) });
+        if let Some(block) = self.argument_block.get_mut().take() {
+            let _ = Stream::wrap(self.device, self.raw, false).hold(block);
+        }
+        if self.owned {
+            // SAFETY: this is the last owner, and the driver lets queued work finish.
+            let _ = self.device.call(|driver| unsafe { driver.destroy_stream(self.raw) });
+        }
     }
 }
 
@@ -29,20 +42,27 @@ impl Stream {
     /// A new stream, independent of all others and of the default stream.
     pub fn new(device: Device) -> Result<Self> {
         if device.is_cpu() {
-            return Ok(Self { device, raw: RawStream(0), _owner: None });
+            return Ok(Self::wrap(device, RawStream(0), false));
         }
         // SAFETY: the device is current.
-        let raw = device.call(|driver| unsafe { driver.create_stream() })?;
-        Ok(Self { device, raw, _owner: Some(Arc::new(Owned(device, raw))) })
+        device.call(|driver| unsafe { driver.create_stream() }).map(|raw| Self::wrap(device, raw, true))
     }
 
     /// Borrows a `CUstream` or `hipStream_t`, such as torch's. 0 is the default stream.
     ///
     /// # Safety
     /// `handle` is a stream of `device` (on CUDA, of its primary context) that outlives this value
-    /// and its clones.
+    /// and its clones. If it is the per-thread default stream, they all stay on this thread.
     pub unsafe fn from_raw(device: Device, handle: usize) -> Self {
-        Self { device, raw: RawStream(handle), _owner: None }
+        Self::wrap(device, RawStream(handle), false)
+    }
+
+    fn wrap(device: Device, raw: RawStream, owned: bool) -> Self {
+        Self { device, raw, shared: Arc::new(Shared { device, raw, owned, argument_block: Mutex::default() }) }
+    }
+
+    pub(crate) fn argument_block(&self) -> &Mutex<Option<ArgumentBlock>> {
+        &self.shared.argument_block
     }
 
     /// The `CUstream` or `hipStream_t`, for other libraries.
@@ -58,6 +78,7 @@ impl Stream {
     /// Waits for all of its work, whose writes the host then sees.
     pub fn synchronize(&self) -> Result<()> {
         if !self.device.is_cpu() {
+            self.check_not_capturing()?;
             // SAFETY: `self` keeps the stream alive.
             self.device.call_beside_capture(|driver| unsafe { driver.synchronize_stream(self.raw) })?;
             retire::release_finished(self.device);
@@ -67,6 +88,7 @@ impl Stream {
 
     /// Whether all of its work has ended. It does not wait.
     pub fn is_idle(&self) -> Result<bool> {
+        self.check_not_capturing()?;
         // SAFETY: `self` keeps the stream alive.
         Ok(self.device.is_cpu() || self.device.call_beside_capture(|driver| unsafe { driver.is_idle(self.raw) })?)
     }
@@ -75,6 +97,14 @@ impl Stream {
     pub fn is_capturing(&self) -> Result<bool> {
         // SAFETY: `self` keeps the stream alive.
         Ok(!self.device.is_cpu() && self.device.call(|driver| unsafe { driver.is_capturing(self.raw) })?)
+    }
+
+    /// Refuses here what the driver would refuse by spoiling the capture.
+    pub(crate) fn check_not_capturing(&self) -> Result<()> {
+        if self.is_capturing()? {
+            return Err(Error::invalid("stream", "it is capturing a graph, so the host cannot wait for it"));
+        }
+        Ok(())
     }
 
     /// An event after the work so far.
@@ -88,11 +118,18 @@ impl Stream {
     }
 
     /// Makes later work wait for `event`. The host waits only if the GPU cannot: when this is the
-    /// CPU's stream, or another vendor's.
+    /// CPU's stream, or another vendor's. Another GPU's event is widened to [`Scope::System`].
     pub fn wait(&self, event: &Event) -> Result<()> {
         if self.device.properties().vendor != event.device().properties().vendor {
             return event.synchronize();
         }
+        let widened;
+        let event = if event.device() != self.device && release::falls_short(event) {
+            widened = release::to_system(event.device(), Some(event))?;
+            &widened
+        } else {
+            event
+        };
         let Some(raw) = event.pending() else { return Ok(()) };
         // SAFETY: both are alive, and of one driver.
         self.device.call(|driver| unsafe { driver.wait(self.raw, raw) })
@@ -116,7 +153,8 @@ impl Stream {
     }
 
     /// Copies `src` to `dst`, which have one length. Where they overlap, the result is unspecified.
-    /// The driver makes the host wait if either is ordinary host memory.
+    /// The host waits if either is ordinary host memory, or if `src` may be non-coherent and `dst`
+    /// is not device memory.
     pub fn copy(&self, dst: &Buffer, src: &Buffer) -> Result<()> {
         if dst.len() != src.len() {
             return Err(Error::invalid("dst", format!("it has {} bytes, but src has {}", dst.len(), src.len())));
@@ -157,9 +195,7 @@ impl Stream {
 
     /// Copies, and has stopped touching both buffers when it returns.
     fn copy_now(&self, dst: &Buffer, src: &Buffer) -> Result<()> {
-        if self.is_capturing()? {
-            return Err(Error::invalid("stream", "it is capturing a graph, so the host cannot wait for it"));
-        }
+        self.check_not_capturing()?;
         // Between two host buffers the CPU copies, and it must first see what the GPU wrote.
         self.record_with(EventOptions::default().scope(Scope::System))?.synchronize()?;
         let on_host = dst.host_pointer().is_some() && src.host_pointer().is_some();
@@ -168,107 +204,4 @@ impl Stream {
         let queued = unsafe { copy_ranges(stream, dst, src, [CopyRange { dst: 0, src: 0, len: dst.len() }]) };
         stream.synchronize().and(queued)
     }
-
-    fn check_reach(&self, name: &str, buffer: &Buffer) -> Result<()> {
-        let reachable = match buffer.kind() {
-            MemoryKind::Device => buffer.device() == self.device,
-            _ => true,
-        };
-        if reachable {
-            return Ok(());
-        }
-        Err(Error::invalid(name, format!("it is on {}, but the stream is on {}", buffer.device(), self.device)))
-    }
-}
-
-/// `len` bytes to copy, by their offsets in two buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct CopyRange {
-    pub dst: usize,
-    pub src: usize,
-    pub len: usize,
-}
-
-/// Queues copies that may run in any order, on the copy engine.
-///
-/// # Safety
-/// Both buffers stay alive until the stream has passed this call, even if it fails.
-pub unsafe fn copy_ranges(
-    stream: &Stream,
-    dst: &Buffer,
-    src: &Buffer,
-    ranges: impl IntoIterator<Item = CopyRange>,
-) -> Result<()> {
-    stream.check_reach("dst", dst)?;
-    stream.check_reach("src", src)?;
-    let mut copies = Vec::new();
-    for mut range in ranges {
-        dst.check_range(range.dst, range.len)?;
-        src.check_range(range.src, range.len)?;
-        while range.len > 0 {
-            // One copy may not span two registrations.
-            let bytes = range.len.min(dst.unbroken_from(range.dst)).min(src.unbroken_from(range.src));
-            copies.push(RawCopy {
-                dst: dst.address() + range.dst as u64,
-                src: src.address() + range.src as u64,
-                bytes,
-            });
-            range = CopyRange { dst: range.dst + bytes, src: range.src + bytes, len: range.len - bytes };
-        }
-    }
-    if stream.device.is_cpu() {
-        for copy in copies {
-            // SAFETY: both ranges lie in host buffers, as checked above; they may overlap.
-            unsafe { std::ptr::copy(copy.src as *const u8, copy.dst as *mut u8, copy.bytes) };
-        }
-        return Ok(());
-    }
-    // SAFETY: the ranges lie in the buffers, which the caller keeps alive.
-    stream.device.call(|driver| unsafe {
-        match copies[..] {
-            [] => Ok(()),
-            [copy] => driver.copy(copy, stream.raw),
-            _ if [dst, src].iter().any(|buffer| buffer.kind() == MemoryKind::Host) => {
-                copies.iter().try_for_each(|&copy| driver.copy(copy, stream.raw))
-            }
-            _ => driver.copy_batch(&copies, stream.raw),
-        }
-    })
-}
-
-/// As [`Stream::fill`], without the event that holds the buffer.
-///
-/// # Safety
-/// The buffer stays alive until the stream has passed this call, even if it fails.
-pub unsafe fn fill(stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
-    stream.check_reach("buffer", buffer)?;
-    if buffer.is_empty() {
-        return Ok(());
-    }
-    if stream.device.is_cpu() {
-        // SAFETY: the CPU can reach the buffer, as checked above.
-        unsafe { std::ptr::write_bytes(buffer.address() as *mut u8, byte, buffer.len()) };
-        return Ok(());
-    }
-    crate::memory::pieces(buffer, stream.device)?.into_iter().try_for_each(|piece| {
-        // SAFETY: the piece lies in the buffer, which the caller keeps alive.
-        stream.device.call(|driver| unsafe { driver.fill(piece.device_address, byte, piece.len, stream.raw) })
-    })
-}
-
-/// Sends `values` to the GPU in stream order, without waiting. Returns the copy on the GPU, and the
-/// pinned copy that it comes from.
-///
-/// # Safety
-/// Both buffers stay alive until the stream has passed this call.
-pub unsafe fn upload<T: Pod>(stream: &Stream, values: &[T]) -> Result<(Buffer, Buffer)> {
-    let bytes: &[u8] = bytemuck::cast_slice(values);
-    let (on_gpu, pinned) = (scratch(stream.device, bytes.len())?, pinned_scratch(stream.device, bytes.len())?);
-    // SAFETY: nothing else uses fresh scratch memory, which has this length; the caller keeps it alive.
-    unsafe {
-        std::ptr::copy_nonoverlapping(bytes.as_ptr(), pinned.address() as *mut u8, bytes.len());
-        copy_ranges(stream, &on_gpu, &pinned, [CopyRange { dst: 0, src: 0, len: bytes.len() }])?;
-    }
-    Ok((on_gpu, pinned))
 }

@@ -1,7 +1,7 @@
 //! Compiling and launching.
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::{ArgumentHint, Device, Error, GridPolicy, Kernel, Launch, Source, Stream};
+use longshore_runtime::{Device, Error, GridPolicy, Kernel, Launch, Source, Stream};
 use longshore_testing::{child, compile_everywhere, gpu, is_child, on_device};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,11 +44,9 @@ fn a_grid_one_block_past_the_cap_is_covered() {
 }
 
 #[test]
-fn one_source_takes_its_arguments_every_way() {
+fn a_grid_of_more_than_65_535_blocks_is_covered() {
     let Some(gpu) = gpu() else { return };
-    for hint in [ArgumentHint::None, ArgumentHint::Heavy, ArgumentHint::ForceGlobal] {
-        check_multiples(gpu, 100, Launch::over(100, 64).arguments(hint));
-    }
+    check_multiples(gpu, 70_000, Launch::over(70_000, 1).policy(GridPolicy::CapOnOverflow));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use longshore_runtime::internal::registered;
-use longshore_runtime::{Buffer, Device, Error, EventOptions, MemoryKind, Stream};
+use longshore_runtime::{Buffer, Device, Error, EventOptions, Stream};
 use longshore_testing::{all_gpus, devices, gpu, on_device};
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -90,24 +90,6 @@ fn an_event_orders_two_streams_and_times_them() {
         assert!(end.is_complete().unwrap());
         assert!(!end.elapsed_since(&start).unwrap().is_zero());
         assert!(first.record().unwrap().elapsed_since(&start).is_err());
-    }
-}
-
-#[test]
-fn pointers_have_their_kinds() {
-    for gpu in all_gpus() {
-        let kind = |address| gpu.pointer(address).map(|pointer| (pointer.kind, pointer.device)).unwrap();
-        let ordinary = vec![0u8; 4096];
-        assert_eq!(kind(ordinary.as_ptr() as u64), (MemoryKind::Host, None));
-        assert_eq!(kind(0), (MemoryKind::Host, None));
-        let (own, pinned) = (gpu.allocate(4096).unwrap(), gpu.allocate_pinned(4096).unwrap());
-        let registered = gpu.allocate_registered(4096).unwrap();
-        assert_eq!(kind(own.address() + 100), (MemoryKind::Device, Some(gpu)));
-        for host in [pinned, registered] {
-            assert_eq!(kind(host.address() + 100), (MemoryKind::Pinned, None));
-            let seen = gpu.pointer(host.address() + 100).unwrap().device_address;
-            assert_eq!(seen, Some(host.address_on(gpu).unwrap() + 100));
-        }
     }
 }
 

@@ -17,7 +17,7 @@ const EXPOSE: &str = "check nvidia-smi and CUDA_VISIBLE_DEVICES";
 const MAX_BATCH: usize = 1024;
 
 pub struct Cuda {
-    sys: Functions,
+    pub(super) sys: Functions,
     version: Version,
     library: PathBuf,
     device_count: u32,
@@ -38,6 +38,10 @@ impl Cuda {
             Error::Call { code: CUDA_ERROR_STUB_LIBRARY, .. } => {
                 Error::missing(format!("no NVIDIA driver: {} is a stub", this.library.display()), INSTALL)
             }
+            Error::Call { code: CUDA_ERROR_NOT_INITIALIZED, .. } => Error::missing(
+                "NVIDIA's driver did not start, as in a process that was forked after its parent had used a GPU",
+                "start such a process with spawn or forkserver; otherwise check nvidia-smi",
+            ),
             other => other,
         })?;
         let version: c_int = call!(this.cuDriverGetVersion(out))?;
@@ -52,7 +56,7 @@ impl Cuda {
     }
 
     #[inline]
-    fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+    pub(super) fn check(&self, call: &'static str, code: c_int) -> Result<()> {
         if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
     }
 
@@ -74,7 +78,7 @@ impl Cuda {
         if code == CUDA_ERROR_NOT_READY { Ok(false) } else { self.check(call, code).map(|()| true) }
     }
 
-    fn device(&self, ordinal: u32) -> Result<c_int> {
+    pub(super) fn device(&self, ordinal: u32) -> Result<c_int> {
         call!(self.cuDeviceGet(out, ordinal as c_int))
     }
 }
@@ -113,6 +117,11 @@ impl Driver for Cuda {
     fn context(&self, ordinal: u32) -> Result<RawContext> {
         let device = self.device(ordinal)?;
         call!(self.cuDevicePrimaryCtxRetain(out, device))
+    }
+
+    fn has_context(&self, ordinal: u32) -> Result<bool> {
+        let (device, mut active) = (self.device(ordinal)?, 0);
+        call!(self.cuDevicePrimaryCtxGetState(device, &mut 0, &mut active)).map(|()| active != 0)
     }
 
     fn current_context(&self) -> Result<Option<RawContext>> {
@@ -183,7 +192,13 @@ impl Driver for Cuda {
             (&raw mut answer.ordinal).cast(),
             (&raw mut answer.device_address).cast(),
         ];
-        call!(self.cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address))?;
+        let mut ask =
+            |count| call!(self.cuPointerGetAttributes(count, attributes.as_mut_ptr(), values.as_mut_ptr(), address));
+        match ask(4) {
+            // The last attribute alone needs a current context that can reach the memory.
+            Err(Error::Call { code: CUDA_ERROR_INVALID_CONTEXT | CUDA_ERROR_INVALID_VALUE, .. }) => ask(3),
+            other => other,
+        }?;
         Ok(interpret(answer))
     }
 

@@ -4,5 +4,6 @@ mod compiler;
 mod driver;
 mod pointer;
 mod sys;
+mod texture;
 
 pub(crate) use {compiler::Nvrtc, driver::Cuda};

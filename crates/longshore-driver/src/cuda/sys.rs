@@ -1,6 +1,6 @@
 //! What we use of `cuda.h` and `nvrtc.h`, under the headers' names.
 
-#![allow(non_snake_case)]
+#![allow(non_camel_case_types, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -8,9 +8,12 @@ use crate::library::functions;
 use crate::rtc::{RawProgram, Strings};
 use crate::{CaptureMode, RawContext, RawEvent, RawFunction, RawModule, RawStream};
 
+pub const CUDA_ERROR_INVALID_VALUE: c_int = 1;
 pub const CUDA_ERROR_OUT_OF_MEMORY: c_int = 2;
+pub const CUDA_ERROR_NOT_INITIALIZED: c_int = 3;
 pub const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
 pub const CUDA_ERROR_NO_DEVICE: c_int = 100;
+pub const CUDA_ERROR_INVALID_CONTEXT: c_int = 201;
 pub const CUDA_ERROR_NOT_READY: c_int = 600;
 
 pub const CU_DEVICE_ATTRIBUTE_WARP_SIZE: c_int = 10;
@@ -46,6 +49,62 @@ pub struct CUmemcpyAttributes {
     pub flags: c_uint,
 }
 
+pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_WIDTH: c_int = 22;
+pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_HEIGHT: c_int = 23;
+pub const CU_MEMORYTYPE_ARRAY: c_uint = 3;
+pub const CU_AD_FORMAT_FLOAT: c_int = 0x20;
+pub const CU_RESOURCE_TYPE_ARRAY: c_int = 0;
+pub const CU_TRSF_NORMALIZED_COORDINATES: c_uint = 2;
+pub const CU_TR_FILTER_MODE_POINT: c_int = 0;
+pub const CU_TR_FILTER_MODE_LINEAR: c_int = 1;
+pub const CU_TR_ADDRESS_MODE_WRAP: c_int = 0;
+pub const CU_TR_ADDRESS_MODE_CLAMP: c_int = 1;
+pub const CU_TR_ADDRESS_MODE_MIRROR: c_int = 2;
+pub const CU_TR_ADDRESS_MODE_BORDER: c_int = 3;
+
+#[repr(C)]
+pub struct CUDA_ARRAY_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Format: c_int,
+    pub NumChannels: c_uint,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct CUDA_RESOURCE_DESC {
+    pub resType: c_int,
+    #[doc(alias = "res.array.hArray")]
+    pub hArray: u64,
+    pub _rest: [u64; 16],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct CUDA_TEXTURE_DESC {
+    pub addressMode: [c_int; 3],
+    pub filterMode: c_int,
+    pub flags: c_uint,
+    pub _rest: [c_int; 21],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct CUDA_MEMCPY2D {
+    pub _srcOrigin: [usize; 2],
+    pub srcMemoryType: c_uint,
+    pub srcHost: u64,
+    pub _otherSources: [u64; 2],
+    pub srcPitch: usize,
+    pub _dstOrigin: [usize; 2],
+    pub dstMemoryType: c_uint,
+    pub _otherDestinations: [u64; 2],
+    pub dstArray: u64,
+    pub _dstPitch: usize,
+    pub WidthInBytes: usize,
+    pub Height: usize,
+}
+
 functions! {
     Functions {
         fn cuInit(flags: c_uint) -> c_int;
@@ -59,6 +118,7 @@ functions! {
         fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
         fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> c_int;
         fn cuDevicePrimaryCtxRetain(context: *mut RawContext, device: c_int) -> c_int;
+        fn cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, active: *mut c_int) -> c_int;
         fn cuCtxGetCurrent(context: *mut RawContext) -> c_int;
         fn cuCtxSetCurrent(context: RawContext) -> c_int;
         fn cuCtxSynchronize() -> c_int;
@@ -90,6 +150,15 @@ functions! {
 
         fn cuMemcpyAsync(dst: u64, src: u64, bytes: usize, stream: RawStream) -> c_int;
         fn cuMemsetD8Async(address: u64, byte: u8, bytes: usize, stream: RawStream) -> c_int;
+
+        fn cuArrayCreate_v2(array: *mut u64, description: *const CUDA_ARRAY_DESCRIPTOR) -> c_int;
+        fn cuArrayDestroy(array: u64) -> c_int;
+        fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: RawStream) -> c_int;
+        fn cuTexObjectCreate(
+            texture: *mut u64, resource: *const CUDA_RESOURCE_DESC, description: *const CUDA_TEXTURE_DESC,
+            view: *const c_void
+        ) -> c_int;
+        fn cuTexObjectDestroy(texture: u64) -> c_int;
 
         fn cuModuleLoadData(module: *mut RawModule, code: *const c_void) -> c_int;
         fn cuModuleUnload(module: RawModule) -> c_int;

@@ -17,7 +17,7 @@ const INSTALL: &str =
 const EXPOSE: &str = "check rocminfo, HIP_VISIBLE_DEVICES and your access to /dev/kfd and /dev/dri";
 
 pub struct Hip {
-    sys: Functions,
+    pub(super) sys: Functions,
     hsa: Option<HsaFunctions>,
     version: Version,
     library: PathBuf,
@@ -55,7 +55,7 @@ impl Hip {
     }
 
     #[inline]
-    fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+    pub(super) fn check(&self, call: &'static str, code: c_int) -> Result<()> {
         if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
     }
 
@@ -149,6 +149,10 @@ impl Driver for Hip {
 
     fn context(&self, ordinal: u32) -> Result<RawContext> {
         Ok(RawContext(ordinal as usize))
+    }
+
+    fn has_context(&self, _: u32) -> Result<bool> {
+        Ok(true)
     }
 
     fn current_context(&self) -> Result<Option<RawContext>> {
@@ -346,6 +350,11 @@ impl Driver for Hip {
         parameter: *const c_void,
         stream: RawStream,
     ) -> Result<()> {
+        // HIP 5.2 would run the kernel at once, and leave it out of the graph.
+        // SAFETY: the caller vouches for the stream.
+        if self.version.major < 6 && unsafe { self.is_capturing(stream) }? {
+            return Err(Error::missing("HIP 5 cannot capture this kernel in a graph", "install ROCm 6 or later"));
+        }
         let mut parameters = parameter.cast_mut();
         call!(self.hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &mut parameters, null_mut()))
     }

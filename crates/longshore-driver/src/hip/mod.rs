@@ -4,6 +4,7 @@ mod compiler;
 mod driver;
 mod pointer;
 mod sys;
+mod texture;
 
 pub(crate) use {compiler::Hiprtc, driver::Hip};
 

@@ -83,6 +83,47 @@ pub struct hsa_amd_pointer_info_t {
     pub agentOwner: u64,
 }
 
+pub const hipErrorNotSupported: c_int = 801;
+pub const hipDeviceAttributeMaxTexture2DWidth: c_int = 43;
+pub const hipDeviceAttributeMaxTexture2DHeight: c_int = 44;
+pub const hipDeviceAttributeImageSupport: c_int = 10014;
+pub const hipMemcpyHostToDevice: c_int = 1;
+pub const HIP_AD_FORMAT_FLOAT: c_int = 0x20;
+pub const HIP_RESOURCE_TYPE_ARRAY: c_int = 0;
+pub const HIP_TRSF_NORMALIZED_COORDINATES: c_uint = 2;
+pub const HIP_TR_FILTER_MODE_POINT: c_int = 0;
+pub const HIP_TR_FILTER_MODE_LINEAR: c_int = 1;
+pub const HIP_TR_ADDRESS_MODE_WRAP: c_int = 0;
+pub const HIP_TR_ADDRESS_MODE_CLAMP: c_int = 1;
+pub const HIP_TR_ADDRESS_MODE_MIRROR: c_int = 2;
+pub const HIP_TR_ADDRESS_MODE_BORDER: c_int = 3;
+
+#[repr(C)]
+pub struct HIP_ARRAY_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Format: c_int,
+    pub NumChannels: c_uint,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct HIP_RESOURCE_DESC {
+    pub resType: c_int,
+    #[doc(alias = "res.array.hArray")]
+    pub hArray: u64,
+    pub _rest: [u64; 16],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct HIP_TEXTURE_DESC {
+    pub addressMode: [c_int; 3],
+    pub filterMode: c_int,
+    pub flags: c_uint,
+    pub _rest: [c_int; 21],
+}
+
 functions! {
     Functions {
         fn hipInit(flags: c_uint) -> c_int;
@@ -124,6 +165,18 @@ functions! {
 
         fn hipMemcpyAsync(dst: u64, src: u64, bytes: usize, kind: c_int, stream: RawStream) -> c_int;
         fn hipMemsetAsync(address: u64, byte: c_int, bytes: usize, stream: RawStream) -> c_int;
+
+        fn hipArrayCreate(array: *mut u64, description: *const HIP_ARRAY_DESCRIPTOR) -> c_int;
+        fn hipArrayDestroy(array: u64) -> c_int;
+        fn hipMemcpy2DToArrayAsync(
+            array: u64, x_bytes: usize, y: usize, src: u64, src_pitch: usize, width_bytes: usize, height: usize,
+            kind: c_int, stream: RawStream
+        ) -> c_int;
+        fn hipTexObjectCreate(
+            texture: *mut u64, resource: *const HIP_RESOURCE_DESC, description: *const HIP_TEXTURE_DESC,
+            view: *const c_void
+        ) -> c_int;
+        fn hipTexObjectDestroy(texture: u64) -> c_int;
 
         fn hipModuleLoadData(module: *mut RawModule, code: *const c_void) -> c_int;
         fn hipModuleUnload(module: RawModule) -> c_int;

@@ -8,6 +8,8 @@
 /// | `Light` | under 4 KiB | never | the rest |
 /// | `Heavy` | never | under 32 KiB | the rest |
 /// | `ForceGlobal` | never | never | always |
+///
+/// No way makes the host wait. While a graph is being captured, global memory stands in for constant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ArgumentHint {

@@ -23,12 +23,16 @@ impl Key {
             digest.update((part.len() as u64).to_le_bytes());
             digest.update(part);
         }
-        Self(digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+        Self(hex(&digest.finalize()))
     }
 
     fn checksum(&self, code: &[u8]) -> [u8; 32] {
         Sha256::new().chain_update(&self.0).chain_update(code).finalize().into()
     }
+}
+
+pub(crate) fn hex(digest: &[u8]) -> String {
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub(super) struct Cache(Option<PathBuf>);

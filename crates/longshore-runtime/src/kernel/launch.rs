@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use super::arguments::{ArgumentPath, argument_path};
 use super::geometry::grid_blocks;
 use super::module::Module;
+use super::staging::through_global_memory;
 use super::{ArgumentHint, GridPolicy, Source};
+use crate::memory::pinned_scratch;
 use crate::settings::settings;
-use crate::stream::upload;
-use crate::{Device, Error, Event, Result, Stream, Vendor};
+use crate::{Device, Error, Event, Result, Stream, Vendor, retire};
 
 /// The shape of one launch. Grids have one dimension.
 #[derive(Clone, Copy, Debug)]
@@ -89,11 +90,16 @@ impl<A: Pod> Kernel<A> {
     ///
     /// # Safety
     /// With these arguments, and however many blocks it gets, the kernel touches only memory that is
-    /// its to touch. That memory outlives the launch: what this runtime allocated does so by itself,
-    /// and [`Stream::hold`] keeps the rest.
+    /// its to touch. That memory outlives the launch: buffers and samplers that this runtime made for
+    /// this GPU do so by themselves, and [`Stream::hold`] keeps the rest. If `stream` is capturing a
+    /// graph, that graph is not replayed once this kernel or that memory has been dropped.
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &A) -> Result<()> {
-        let path = self.path(launch.hint);
+        let path = match self.path(launch.hint) {
+            // Nothing could make a graph's replays take turns with the other users of the constant buffer.
+            ArgumentPath::Constant if stream.is_capturing()? => ArgumentPath::Global,
+            path => path,
+        };
         let module = self.module(path)?;
         if stream.device() != self.device || !(1..=module.max_threads).contains(&launch.threads) {
             return Err(self.refusal(stream, launch, module));
@@ -115,10 +121,7 @@ impl<A: Pod> Kernel<A> {
                 self.through_constant_memory(stream, module, arguments, || start(std::ptr::null()))
             }
             ArgumentPath::Global => {
-                // SAFETY: both copies are held below.
-                let (on_gpu, pinned) = unsafe { upload(stream, bytemuck::bytes_of(arguments)) }?;
-                let started = start(std::ptr::from_ref(&on_gpu.address()).cast());
-                stream.hold((on_gpu, pinned)).and(started)
+                through_global_memory(stream, arguments, |address| start((&raw const address).cast()))
             }
         }
     }
@@ -131,9 +134,12 @@ impl<A: Pod> Kernel<A> {
         arguments: &A,
         start: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let pinned = crate::memory::pinned_scratch(self.device, size_of::<A>())?;
+        retire::release_finished(self.device);
+        let pinned = pinned_scratch(self.device, size_of::<A>())?;
         // SAFETY: nothing else uses fresh scratch memory, which has this length.
-        unsafe { (pinned.address() as *mut A).copy_from_nonoverlapping(arguments, 1) };
+        unsafe {
+            (pinned.address() as *mut u8).copy_from_nonoverlapping(std::ptr::from_ref(arguments).cast(), size_of::<A>())
+        };
         let mut in_use = self.constants_in_use.lock();
         if let Some(last) = in_use.as_ref() {
             stream.wait(last)?;
@@ -141,9 +147,13 @@ impl<A: Pod> Kernel<A> {
         let copy = RawCopy { dst: module.constants, src: pinned.address(), bytes: size_of::<A>() };
         // SAFETY: the constant buffer was compiled to this size, and `pinned` is held below.
         let started = self.device.call(|driver| unsafe { driver.copy(copy, stream.raw) }).and_then(|()| start());
-        let held = stream.hold(pinned);
-        *in_use = Some(stream.record()?);
-        held.and(started)
+        let Ok(event) = stream.record() else {
+            // With no event, only waiting shows that the constant buffer is free again.
+            return stream.synchronize().and(started);
+        };
+        event.hold(pinned);
+        *in_use = Some(event);
+        started
     }
 
     fn path(&self, hint: ArgumentHint) -> ArgumentPath {

@@ -6,7 +6,7 @@ use longshore_driver::{RawFunction, RawModule};
 
 use super::Source;
 use super::arguments::ArgumentPath;
-use crate::{Device, Error, Result, Vendor, retire};
+use crate::{Device, Result, Vendor, retire};
 
 /// A kernel, built for one way of passing its arguments.
 pub(super) struct Module {
@@ -29,13 +29,8 @@ impl Module {
 
         let name = CString::new(source.name.as_str()).unwrap_or_default();
         // SAFETY: `module` keeps the module loaded.
-        let found = device.call_beside_capture(|driver| unsafe { driver.function(raw, &name) });
-        module.function = found.map_err(|cause| match cause {
-            Error::System(cause) => Error::Compile(format!("the source has no kernel named {}: {cause}", source.name)),
-            other => other,
-        })?;
-        // SAFETY: as above.
         device.call_beside_capture(|driver| unsafe {
+            module.function = driver.function(raw, &name)?;
             module.max_threads = driver.max_threads(module.function)?;
             if path == ArgumentPath::Constant {
                 module.constants = driver.variable(raw, c"ls_arguments")?;

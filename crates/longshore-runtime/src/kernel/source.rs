@@ -11,6 +11,7 @@ use crate::settings::settings;
 use crate::{Error, Result, Vendor, platform};
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
+const SAMPLERS: &str = include_str!("../../kernels/sampler.cuh");
 
 /// One kernel in the C++ that CUDA and HIP share. Longshore's prelude comes before it.
 #[derive(Clone, Debug)]
@@ -19,12 +20,13 @@ pub struct Source {
     text: String,
     headers: Vec<(String, String)>,
     defines: Vec<(String, String)>,
+    samplers: bool,
 }
 
 impl Source {
     /// `text` defines the kernel with `LS_KERNEL(name, Args, max_threads)`.
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), headers: Vec::new(), defines: Vec::new() }
+        Self { name: name.into(), text: text.into(), headers: Vec::new(), defines: Vec::new(), samplers: false }
     }
 
     /// Lets the source `#include "name"`.
@@ -37,6 +39,11 @@ impl Source {
     pub fn define(mut self, name: impl Into<String>, value: impl Display) -> Self {
         self.defines.push((name.into(), value.to_string()));
         self
+    }
+
+    /// Adds `ls::Sampler` and `ls::sample` to the prelude, for reading a [`Sampler`](crate::Sampler).
+    pub fn with_samplers(self) -> Self {
+        Self { samplers: true, ..self }
     }
 
     /// Machine code, from the disk cache if it is there.
@@ -82,7 +89,12 @@ impl Source {
             // hiprtc writes each header to a file of that name.
             check_characters("header", name, "_.-")?;
         }
-        let _ = write!(text, "#line 1 \"prelude.cuh\"\n{PRELUDE}\n#line 1 \"{}.cu\"\n{}\n", self.name, self.text);
+        let name = &self.name;
+        let _ = writeln!(text, "#line 1 \"prelude.cuh\"\n{PRELUDE}");
+        if self.samplers {
+            let _ = writeln!(text, "#line 1 \"sampler.cuh\"\n{SAMPLERS}");
+        }
+        let _ = writeln!(text, "#line 1 \"{name}.cu\"\n{}\n\nLS_REQUIRE_KERNEL({name})", self.text);
         Ok(text)
     }
 }

@@ -1,6 +1,7 @@
 //! Memory that a driver allocates.
 
 use super::mapping::{Mapping, check_fits};
+use super::scratch::give_back_scratch;
 use super::{Buffer, Piece};
 use crate::settings::settings;
 use crate::{Coherence, Device, Error, MemoryKind, Result, retire};
@@ -61,6 +62,7 @@ pub(super) fn allocate(device: Device, request: Request, len: usize) -> Result<B
     });
     let (kind, address) = allocated.map_err(|error| match error {
         Error::OutOfMemory(cause) => {
+            give_back_scratch(device);
             Error::OutOfMemory(format!("could not allocate {len} bytes for {device}: {cause}"))
         }
         other => other,
@@ -72,7 +74,8 @@ pub(super) fn allocate(device: Device, request: Request, len: usize) -> Result<B
         let device_address = device.call(|driver| unsafe { driver.device_address(address) })?;
         pieces.push(Piece { address, device_address, len: bytes });
     }
-    Ok(Buffer::new(device, kind, address, len, pieces, owner))
+    let buffer = Buffer::new(device, kind, address, len, pieces, owner);
+    Ok(if let Request::Pinned(coherence) = request { buffer.pinned_as(coherence) } else { buffer })
 }
 
 struct Allocation {

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Device, Error, MemoryKind, Result};
+use crate::release::has_scopes;
+use crate::{Coherence, Device, Error, MemoryKind, Result};
 
 /// A range of bytes on the host or on a GPU. Clones and slices share the memory, which is freed
 /// after the last of them is dropped and the GPU has stopped using it.
@@ -12,6 +13,7 @@ pub struct Buffer {
     memory: Arc<Memory>,
     address: u64,
     len: usize,
+    coherence: Coherence,
 }
 
 struct Memory {
@@ -46,6 +48,9 @@ impl Buffer {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
+        if address.checked_add(len as u64).is_none() {
+            return Err(Error::invalid("len", format!("{len} bytes at {address:#x} pass the end of all memory")));
+        }
         if device.is_cpu() || len == 0 {
             let kind = if device.is_cpu() { MemoryKind::Host } else { MemoryKind::Device };
             return Ok(Self::new(device, kind, address, len, Vec::new(), owner));
@@ -58,7 +63,8 @@ impl Buffer {
             MemoryKind::Host => (Device::cpu(), MemoryKind::Host),
             kind => (pointer.device.unwrap_or(device), kind),
         };
-        Ok(Self::new(device, kind, address, len, pieces, owner))
+        // No driver says whether someone else's pinned memory is coherent.
+        Ok(Self::new(device, kind, address, len, pieces, owner).pinned_as(Coherence::NonCoherent))
     }
 
     /// # Safety
@@ -75,7 +81,12 @@ impl Buffer {
         pieces: Vec<Piece>,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self { memory: Arc::new(Memory { device, kind, pieces, _owner: Box::new(owner) }), address, len }
+        let memory = Arc::new(Memory { device, kind, pieces, _owner: Box::new(owner) });
+        Self { memory, address, len, coherence: Coherence::Coherent }
+    }
+
+    pub(super) fn pinned_as(self, coherence: Coherence) -> Self {
+        if self.kind() == MemoryKind::Pinned && has_scopes(self.device()) { Self { coherence, ..self } } else { self }
     }
 
     /// The first `len` bytes under a new owner, which must keep this buffer alive.
@@ -98,6 +109,12 @@ impl Buffer {
         self.memory.kind
     }
 
+    /// When the host sees what a GPU writes to it. Only pinned memory on AMD can be non-coherent;
+    /// there, what came through [`Self::from_raw`] is taken to be.
+    pub fn coherence(&self) -> Coherence {
+        self.coherence
+    }
+
     /// The GPU that owns it or that it was pinned for; the CPU for ordinary host memory.
     pub fn device(&self) -> Device {
         self.memory.device
@@ -106,11 +123,12 @@ impl Buffer {
     /// The `len` bytes from `offset`.
     pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
         self.check_range(offset, len)?;
-        Ok(Self { memory: self.memory.clone(), address: self.address + offset as u64, len })
+        Ok(Self { memory: self.memory.clone(), address: self.address + offset as u64, len, coherence: self.coherence })
     }
 
     /// Where the host finds it, unless it is device memory. Reading through the pointer is right
-    /// once the work that writes it has been waited for.
+    /// once the work that writes it has been waited for: for non-coherent memory, by
+    /// [`Stream::synchronize`](crate::Stream::synchronize) or an event of [`Scope::System`](crate::Scope::System).
     pub fn host_pointer(&self) -> Option<*mut u8> {
         (self.kind() != MemoryKind::Device).then_some(self.address as *mut u8)
     }

@@ -26,7 +26,7 @@ impl Mapping {
         let base = unsafe { mmap_anonymous(null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
         let base = base.map_err(|cause| refused(&cause))? as usize;
         let this = Self { base, mapped, address: base.next_multiple_of(slack), len };
-        this.advise(Advice::LinuxHugepage);
+        this.pages().prefer_huge();
         Ok(this)
     }
 
@@ -34,19 +34,37 @@ impl Mapping {
         self.address as u64
     }
 
-    /// Leaves the pages out of forked children: a fork copies pinned pages at once, all of them.
-    pub fn keep_from_children(&self) {
+    pub fn pages(&self) -> Pages {
+        Pages { address: self.address, len: self.len }
+    }
+}
+
+/// A range of mapped pages, to advise the kernel about.
+#[derive(Clone, Copy)]
+pub(super) struct Pages {
+    pub address: usize,
+    pub len: usize,
+}
+
+impl Pages {
+    /// Leaves the pages out of forked children, which could not use them on a GPU. A fork copies
+    /// private pinned pages at once, all of them, and would keep shared ones from being freed.
+    pub fn keep_from_children(self) {
         self.advise(Advice::LinuxDontFork);
     }
 
+    pub fn prefer_huge(self) {
+        self.advise(Advice::LinuxHugepage);
+    }
+
     /// Asks that untouched pages come from `node`. Where that is full or forbidden, any node serves.
-    pub fn prefer_node(&self, node: u32) {
+    pub fn prefer_node(self, node: u32) {
         const MPOL_PREFERRED: libc::c_long = 1;
         let mut nodes = vec![0u64; node as usize / 64 + 1];
         nodes[node as usize / 64] = 1 << (node % 64);
         // The kernel reads one bit fewer than it is told.
         let bits = nodes.len() * 64 + 1;
-        // SAFETY: the range is ours, and the mask has the bits that are read.
+        // SAFETY: a policy changes no contents, and the mask has the bits that are read.
         if unsafe { libc::syscall(libc::SYS_mbind, self.address, self.len, MPOL_PREFERRED, nodes.as_ptr(), bits, 0) }
             != 0
         {
@@ -56,9 +74,9 @@ impl Mapping {
     }
 
     /// Advice is a hint: without it everything works, more slowly.
-    fn advise(&self, advice: Advice) {
-        // SAFETY: the range is ours, and no advice given here changes its contents.
-        let _ = unsafe { madvise(self.base as *mut c_void, self.mapped, advice) };
+    fn advise(self, advice: Advice) {
+        // SAFETY: no advice given here changes any contents.
+        let _ = unsafe { madvise(self.address as *mut c_void, self.len, advice) };
     }
 }
 
@@ -112,7 +130,7 @@ mod tests {
         };
         assert!(!policies.contains("prefer:0"));
         let mapping = Mapping::new(HUGE_PAGE).unwrap();
-        mapping.prefer_node(0);
+        mapping.pages().prefer_node(0);
         let policies = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
         assert!(policies.contains(&format!("{:x} prefer:0", mapping.address())), "{policies}");
     }

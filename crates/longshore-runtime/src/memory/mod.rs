@@ -6,6 +6,8 @@ mod mapping;
 mod pointer;
 mod register;
 mod scratch;
+mod segment;
+mod shared;
 
 pub use buffer::{Buffer, Piece, pieces};
 pub use mapping::available_bytes;
@@ -13,3 +15,4 @@ pub(crate) use mapping::total_bytes;
 pub use pointer::Pointer;
 pub use register::{PIECE_BYTES, registered};
 pub use scratch::{pinned_scratch, scratch};
+pub use shared::shared;

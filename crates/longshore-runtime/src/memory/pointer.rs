@@ -10,23 +10,28 @@ pub struct Pointer {
     pub kind: MemoryKind,
     /// The GPU that owns it, for device memory.
     pub device: Option<Device>,
-    /// The same byte as the GPU that was asked addresses it, if that GPU can.
+    /// The same byte in a kernel. For pinned memory that is a kernel on the GPU that was asked, and
+    /// it is `None` while this process has not started that GPU.
     pub device_address: Option<u64>,
 }
 
 impl Device {
     /// What `address` is. It may be any number: interior, foreign or null. The CPU calls everything
-    /// host memory.
+    /// host memory. Asking starts no GPU, and so takes none of its memory.
+    #[inline]
     pub fn pointer(self, address: u64) -> Result<Pointer> {
         let Some(vendor) = self.properties().vendor else {
             return Ok(Pointer { kind: MemoryKind::Host, device: None, device_address: None });
         };
-        let raw = self.call(|driver| driver.pointer(address))?;
-        let device = match raw.ordinal {
-            Some(ordinal) if ordinal == self.ordinal() => Some(self),
-            Some(ordinal) => Some(Platform::get(vendor)?.device(ordinal)?),
-            None => None,
+        let platform = Platform::get(vendor)?;
+        let started = self.has_worked() || platform.driver.has_context(self.ordinal())?;
+        let raw =
+            if started { self.call(|driver| driver.pointer(address))? } else { platform.driver.pointer(address)? };
+        let device_address = match raw.kind {
+            MemoryKind::Device | MemoryKind::Managed => Some(address),
+            _ => raw.device_address.filter(|_| started),
         };
-        Ok(Pointer { kind: raw.kind, device, device_address: raw.device_address })
+        let device = raw.ordinal.map(|ordinal| platform.device(ordinal)).transpose()?;
+        Ok(Pointer { kind: raw.kind, device, device_address })
     }
 }

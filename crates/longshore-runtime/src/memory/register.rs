@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::mapping::{Mapping, check_fits};
+use super::mapping::{Mapping, Pages, check_fits};
 use super::{Buffer, Piece};
 use crate::parallel::parallel;
 use crate::{Device, MemoryKind, Result, retire};
@@ -33,30 +33,46 @@ pub fn registered(
     retire::release_finished(device);
     retire::free_deferred(device);
     check_fits(argument, len)?;
-    let page = rustix::param::page_size();
-    let (whole, piece_bytes) = (len.max(1).next_multiple_of(page), piece_bytes.next_multiple_of(page));
-    let mapping = Mapping::new(whole)?;
-    let start = mapping.address();
+    let mapping = Mapping::new(whole_pages(len))?;
+    let pages = mapping.pages();
     if let Some(node) = device.properties().numa_node {
-        mapping.prefer_node(node);
+        pages.prefer_node(node);
     }
-    if !device.is_cpu() {
-        mapping.keep_from_children();
-    }
+    // SAFETY: nothing else uses the new mapping, and only a write gives a private page its own memory.
+    let touch = |byte: u64| unsafe { (byte as *mut u8).write_volatile(0) };
+    pin(device, mapping, pages, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+}
 
-    let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(mapping)) };
+pub(super) fn whole_pages(len: usize) -> usize {
+    len.max(1).next_multiple_of(rustix::param::page_size())
+}
+
+/// Faults in `pages`, which `memory` keeps mapped, by one `touch` each, and registers them.
+pub(super) fn pin(
+    device: Device,
+    memory: impl Send + Sync + 'static,
+    pages: Pages,
+    piece_bytes: usize,
+    touch: impl Fn(u64) + Sync,
+    progress: &(dyn Fn(usize) + Sync),
+) -> Result<Buffer> {
+    if !device.is_cpu() {
+        pages.keep_from_children();
+    }
+    let (start, len, piece_bytes) = (pages.address as u64, pages.len, whole_pages(piece_bytes));
+    let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(memory)) };
     let ready = AtomicUsize::new(0);
-    let pin = |n: usize| {
-        let (address, bytes) = (start + (n * piece_bytes) as u64, piece_bytes.min(whole - n * piece_bytes));
-        for byte in (address..address + bytes as u64).step_by(page) {
-            // SAFETY: the page is in the new mapping, which nothing else uses yet.
-            unsafe { (byte as *mut u8).write_volatile(0) };
-        }
+    let pin_piece = |n: usize| {
+        let (address, bytes) = (start + (n * piece_bytes) as u64, piece_bytes.min(len - n * piece_bytes));
+        (address..address + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
         let piece = owner.register(address, bytes)?;
-        progress((ready.fetch_add(bytes, Relaxed) + bytes).min(len));
+        progress(ready.fetch_add(bytes, Relaxed) + bytes);
         Ok(piece)
     };
-    let pieces = parallel(|| (0..whole.div_ceil(piece_bytes)).into_par_iter().map(pin).collect::<Result<_>>())??;
+    let pieces = match len.div_ceil(piece_bytes) {
+        1 => vec![pin_piece(0)?],
+        count => parallel(|| (0..count).into_par_iter().map(pin_piece).collect::<Result<_>>())??,
+    };
     let kind = if device.is_cpu() { MemoryKind::Host } else { MemoryKind::Pinned };
     Ok(Buffer::new(device, kind, start, len, pieces, owner))
 }

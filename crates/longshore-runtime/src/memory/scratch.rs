@@ -1,7 +1,10 @@
 //! Short-lived memory for tables, indices and status words.
 //!
-//! Freeing GPU or pinned memory waits for the GPU, so blocks are reused and never freed. They come
-//! in powers of two, and their total follows the most that was ever in use at once.
+//! Freeing GPU or pinned memory waits for the GPU, so blocks are reused. They come in powers of two,
+//! and their total follows the most that was ever in use at once. When memory runs out, all are
+//! given back: the idle ones at once, and the others as they are dropped.
+
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -29,20 +32,38 @@ struct Scratch {
     pinned: Shelves,
 }
 
+/// A device's scratch memory since it last ran out.
+#[derive(Default)]
+struct Current(Mutex<Arc<Scratch>>);
+
+impl Scratch {
+    fn shelf(&self, request: Request, size: usize) -> &Mutex<Vec<Buffer>> {
+        let shelves = if matches!(request, Request::Device) { &self.device } else { &self.pinned };
+        &shelves.0[size.ilog2() as usize]
+    }
+}
+
 /// Device memory that goes back for reuse as soon as it is dropped: hold it while work uses it.
 pub fn scratch(device: Device, len: usize) -> Result<Buffer> {
-    borrow(&state::<Scratch>(device).device, device, Request::Device, len)
+    borrow(device, Request::Device, len)
 }
 
 /// As [`scratch`], in coherent pinned memory.
 pub fn pinned_scratch(device: Device, len: usize) -> Result<Buffer> {
-    borrow(&state::<Scratch>(device).pinned, device, Request::Pinned(Coherence::Coherent), len)
+    borrow(device, Request::Pinned(Coherence::Coherent), len)
 }
 
-fn borrow(shelves: &'static Shelves, device: Device, request: Request, len: usize) -> Result<Buffer> {
+pub(super) fn give_back_scratch(device: Device) {
+    // Dropped outside the lock, since freeing waits.
+    let old = std::mem::take(&mut *state::<Current>(device).0.lock());
+    drop(old);
+}
+
+fn borrow(device: Device, request: Request, len: usize) -> Result<Buffer> {
     let size = len.max(SMALLEST_BLOCK).checked_next_power_of_two();
     let size = size.ok_or_else(|| Error::OutOfMemory(format!("{len} bytes are too many")))?;
-    let shelf = &shelves.0[size.ilog2() as usize];
+    let home = state::<Current>(device).0.lock().clone();
+    let shelf = home.shelf(request, size);
     let idle = shelf.lock().pop();
     let block = match idle {
         Some(block) => block,
@@ -54,16 +75,19 @@ fn borrow(shelves: &'static Shelves, device: Device, request: Request, len: usiz
             slab.slice(0, size)?
         }
     };
-    Ok(block.clone().lend(len, Loan { shelf, block }))
+    Ok(block.clone().lend(len, Loan { home: Arc::downgrade(&home), request, block }))
 }
 
 struct Loan {
-    shelf: &'static Mutex<Vec<Buffer>>,
+    home: Weak<Scratch>,
+    request: Request,
     block: Buffer,
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.shelf.lock().push(self.block.clone());
+        if let Some(home) = self.home.upgrade() {
+            home.shelf(self.request, self.block.len()).lock().push(self.block.clone());
+        }
     }
 }

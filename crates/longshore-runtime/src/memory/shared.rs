@@ -1,0 +1,161 @@
+//! Host memory that several processes open by name, each for its own GPU.
+
+use std::io;
+
+use bytemuck::{Pod, Zeroable};
+use sha2::{Digest, Sha256};
+
+use super::mapping::{Pages, check_fits};
+use super::register::{pin, whole_pages};
+use super::segment::{Registry, Segment};
+use super::{Buffer, PIECE_BYTES};
+use crate::kernel::hex;
+use crate::{Device, Error, Result, retire};
+
+/// Raised whenever [`Header`], past its first two fields, or the place of the contents changes.
+const FORMAT: u64 = 1;
+/// Where the contents start: a whole number of pages of any size.
+const HEADER_BYTES: usize = 2 << 20;
+const SUMMARY_BYTES: usize = 256;
+
+/// The start of a segment. It is complete before the segment can be found, and never changes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    /// A digest of the name. It proves that a filed id has not gone to another segment since.
+    name: [u8; 32],
+    format: u64,
+    len: u64,
+    /// A digest of the layout.
+    layout: [u8; 32],
+    /// The start of its first line, for messages.
+    summary: [u8; SUMMARY_BYTES],
+}
+
+impl Device {
+    /// `len` bytes of coherent host memory, pinned for this GPU and shared with every process of
+    /// this user that opens the same `name`, on any device.
+    ///
+    /// The first caller creates it, zeroed, and callers may come at the same moment. `layout` is any
+    /// text that says what the bytes mean; a caller whose `len` or `layout` differs
+    /// is refused. The memory is freed when its last user has dropped it or has died.
+    ///
+    /// What one process's stream has written, another may read once the first has waited for that
+    /// stream. Telling it so is up to the callers.
+    pub fn open_shared(self, name: &str, len: usize, layout: &str) -> Result<Buffer> {
+        shared(self, name, layout, "len", len, PIECE_BYTES, &|_| ())
+    }
+}
+
+/// As [`Device::open_shared`], with the last arguments of [`registered`](super::registered).
+pub fn shared(
+    device: Device,
+    name: &str,
+    layout: &str,
+    argument: &str,
+    len: usize,
+    piece_bytes: usize,
+    progress: &(dyn Fn(usize) + Sync),
+) -> Result<Buffer> {
+    retire::release_finished(device);
+    retire::free_deferred(device);
+    let segment = create_or_attach(name, &Header::new(name, len, layout)?, argument, device.properties().numa_node)?;
+    if !device.is_cpu() {
+        segment.pages.keep_from_children();
+    }
+    let contents = Pages { address: segment.pages.address + HEADER_BYTES, len: whole_pages(len) };
+    // SAFETY: the page is in the segment. Others may be using it, and a read gives a shared page its memory.
+    let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
+    pin(device, segment, contents, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+}
+
+/// The slow part, faulting and pinning, comes after: nobody waits for it, or misses it if its process dies.
+fn create_or_attach(name: &str, wanted: &Header, argument: &str, node: Option<u32>) -> Result<Segment> {
+    let refused = |cause: io::Error| {
+        let message = format!("could not share host memory as {name:?}: {cause}");
+        match cause.raw_os_error() {
+            Some(libc::ENOMEM) => Error::OutOfMemory(message),
+            Some(libc::EINVAL | libc::ENOSPC) => Error::System(format!("{message}; see the limits in `ipcs -lm`")),
+            _ => Error::System(message),
+        }
+    };
+    let key = hex(&wanted.name);
+    let registry = Registry::lock().map_err(refused)?;
+
+    if let Some(segment) = registry.find(&key).map_err(refused)?.filter(|found| found.pages.len >= size_of::<Header>())
+    {
+        // SAFETY: the segment is long enough and aligned to a page, and any bytes are a `Header`.
+        let found = unsafe { (segment.pages.address as *const Header).read_volatile() };
+        if found.name == wanted.name {
+            return found.check_serves(wanted, name).map(|()| segment);
+        }
+    }
+    check_fits(argument, wanted.len as usize)?;
+    let segment = Segment::create(HEADER_BYTES + whole_pages(wanted.len as usize)).map_err(refused)?;
+    segment.pages.prefer_huge();
+    if let Some(node) = node {
+        segment.pages.prefer_node(node);
+    }
+    // SAFETY: the segment is long enough and aligned to a page, and nobody else knows of it yet.
+    unsafe { (segment.pages.address as *mut Header).write(*wanted) };
+    registry.file(&key, &segment).map_err(refused)?;
+    Ok(segment)
+}
+
+impl Header {
+    fn new(name: &str, len: usize, layout: &str) -> Result<Self> {
+        if name.is_empty() {
+            return Err(Error::invalid("name", "it is empty"));
+        }
+        let mut summary = [b' '; SUMMARY_BYTES];
+        summary.iter_mut().zip(layout.bytes().take_while(|&byte| byte != b'\n')).for_each(|(to, byte)| *to = byte);
+        let digest = |text| Sha256::new().chain_update("longshore ").chain_update(text).finalize().into();
+        Ok(Self { name: digest(name), format: FORMAT, len: len as u64, layout: digest(layout), summary })
+    }
+
+    fn check_serves(&self, wanted: &Self, name: &str) -> Result<()> {
+        let cause = if self.format != wanted.format {
+            format!("by another version of Longshore, in format {}, not {}", self.format, wanted.format)
+        } else if bytemuck::bytes_of(self) != bytemuck::bytes_of(wanted) {
+            format!("as {}, not as {}", self.shape(), wanted.shape())
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid("name", format!("{name:?} is in use {cause}")))
+    }
+
+    fn shape(&self) -> String {
+        let summary = String::from_utf8_lossy(&self.summary);
+        format!("{} bytes of {} (layout {})", self.len, summary.trim_end(), hex(&self.layout[..4]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(name: &str) -> Result<Buffer> {
+        Device::cpu().open_shared(name, 64, "bytes")
+    }
+
+    #[test]
+    fn another_format_is_refused() {
+        let name = format!("format {}", std::process::id());
+        let newer = Header { format: FORMAT + 1, ..Header::new(&name, 64, "bytes").unwrap() };
+        let _theirs = create_or_attach(&name, &newer, "len", None).unwrap();
+        assert!(open(&name).unwrap_err().to_string().ends_with("another version of Longshore, in format 2, not 1"));
+    }
+
+    #[test]
+    fn an_id_that_has_gone_to_another_segment_is_not_used() {
+        let name = format!("stale {}", std::process::id());
+        let key = hex(&Header::new(&name, 64, "").unwrap().name);
+        let other = Segment::create(2 * HEADER_BYTES).unwrap();
+        Registry::lock().unwrap().file(&key, &other).unwrap();
+        // SAFETY: both bytes lie in their segments.
+        unsafe {
+            open(&name).unwrap().host_pointer().unwrap().write(7);
+            assert_eq!(((other.pages.address + HEADER_BYTES) as *const u8).read(), 0);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Each allocation of each call fails in turn, and nothing may be left behind.
+
+mod common;
+
+use common::{Checksum, alone, checksums, is_hip_5, zeros};
+use longshore_runtime::internal::{pinned_scratch, registered, scratch, shared};
+use longshore_runtime::{ArgumentHint, Device, Error, Result, Sampler, SamplerOptions, Stream};
+use longshore_testing::{gpu, skip};
+use longshore_virtual_gpu::VirtualGpu;
+
+/// Frees the scratch memory, as running out does, so that the next call has to allocate.
+fn run_out(gpu: Device) {
+    assert!(matches!(gpu.allocate(1 << 50), Err(Error::OutOfMemory(_))));
+    gpu.synchronize().unwrap();
+}
+
+/// Returns how many allocations `call` makes.
+fn fail_each<T>(rig: VirtualGpu, gpu: Device, call: impl Fn() -> Result<T>) -> u64 {
+    // HIP keeps some things from a first call for good.
+    drop(call().unwrap());
+    for nth in 1.. {
+        gpu.synchronize().unwrap();
+        run_out(gpu);
+        let before = rig.live();
+        rig.fail_allocation(nth);
+        let result = call();
+        if !rig.disarm() {
+            assert!(result.is_ok());
+            return nth - 1;
+        }
+        assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {nth}: {:?}", result.err());
+        assert_eq!(rig.live(), before, "allocation {nth}");
+        drop(call().unwrap());
+    }
+    unreachable!()
+}
+
+fn on_the_rig(test: impl FnOnce(VirtualGpu, Device)) {
+    let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[("LONGSHORE_KERNEL_ARGUMENTS", "auto")], || test(rig, gpu));
+}
+
+#[test]
+fn memory_and_samplers() {
+    on_the_rig(|rig, gpu| {
+        for allocate in [Device::allocate, Device::allocate_pinned, Device::allocate_registered] {
+            assert!(fail_each(rig, gpu, || allocate(gpu, 1 << 16)) >= 1);
+        }
+        let name = format!("out of memory {}", std::process::id());
+        assert!(fail_each(rig, gpu, || gpu.open_shared(&name, 1 << 16, "")) >= 1);
+        assert!(fail_each(rig, gpu, || Ok((scratch(gpu, 64)?, pinned_scratch(gpu, 64)?))) >= 2);
+        let stream = Stream::new(gpu).unwrap();
+        assert!(fail_each(rig, gpu, || Sampler::new(&stream, &[1.0; 64], 8, SamplerOptions::default())) >= 1);
+    });
+}
+
+#[test]
+fn managed_memory() {
+    on_the_rig(|rig, gpu| {
+        if is_hip_5(gpu) {
+            return skip("HIP 5.2 keeps a range of its own after this failure, and does not say where");
+        }
+        assert!(fail_each(rig, gpu, || gpu.allocate_managed(1 << 16)) >= 1);
+    });
+}
+
+#[test]
+fn memory_that_is_pinned_in_pieces() {
+    on_the_rig(|rig, gpu| {
+        let name = format!("pieces {}", std::process::id());
+        assert!(fail_each(rig, gpu, || registered(gpu, "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+        assert!(fail_each(rig, gpu, || shared(gpu, &name, "", "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+    });
+}
+
+#[test]
+fn launches() {
+    on_the_rig(|rig, gpu| {
+        let (stream, kernel) = (Stream::new(gpu).unwrap(), Checksum::<512>::new(gpu).unwrap());
+        for (hint, allocations) in [(ArgumentHint::Heavy, 1), (ArgumentHint::ForceGlobal, 2)] {
+            let out = zeros(&stream, 1);
+            let launch = || {
+                stream.write(&out, &[0u64])?;
+                // SAFETY: `stream` outlives it. It starts with no room for arguments.
+                let fresh = unsafe { Stream::from_raw(gpu, stream.as_raw()) };
+                let expected = kernel.launch(&fresh, hint, &out, 0)?;
+                assert_eq!(checksums(&stream, &out), [expected]);
+                Ok(())
+            };
+            assert!(fail_each(rig, gpu, launch) >= allocations);
+        }
+    });
+}
+
+#[test]
+fn kernels_streams_and_events() {
+    on_the_rig(|rig, gpu| {
+        fail_each(rig, gpu, || Checksum::<512>::new(gpu));
+        fail_each(rig, gpu, || Stream::new(gpu)?.record()?.synchronize());
+    });
+}
+
+#[test]
+fn asking_for_too_much_leaves_the_gpu_usable() {
+    let Some(gpu) = gpu() else { return };
+    alone(&[], || {
+        let (stream, kernel) = (Stream::new(gpu).unwrap(), Checksum::<512>::new(gpu).unwrap());
+        let out = zeros(&stream, 3);
+        let launch = |n| {
+            let expected = kernel.launch(&stream, ArgumentHint::ForceGlobal, &out, n).unwrap();
+            run_out(gpu);
+            expected
+        };
+        let expected = [0, 1, 2].map(launch);
+        assert_eq!(checksums(&stream, &out), expected);
+    });
+}
