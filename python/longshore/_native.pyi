@@ -37,6 +37,7 @@ class HostPool:
         page_slots: int,
         layout: str,
         block_quota: int | None,
+        name: str | None,
         progress: Callable[[int, int], None],
     ) -> HostPool: ...
     def send(

@@ -51,6 +51,11 @@ class HostPool:
             each buffer by itself.
         block_quota: The most blocks that a transfer's kernel uses. The default is
             `LONGSHORE_BLOCK_QUOTA`, or else 4 on NVIDIA and 32 on AMD.
+        name: Shares the pool with this user's other processes that give the same name, such as
+            tensor-parallel ranks that hold the same MLA cache. The first creates it and later ones
+            attach; one whose slots, layout, row shapes or dtypes differ is refused. A rank may load
+            what another has saved once that transfer is done, and telling it so is up to you. The
+            memory is freed when the last rank has gone, however it went.
     """
 
     def __init__(
@@ -60,13 +65,17 @@ class HostPool:
         page_slots: int = 1,
         layout: Literal["page_first", "layer_first"] = "page_first",
         block_quota: int | None = None,
+        *,
+        name: str | None = None,
     ) -> None:
         if not isinstance(layers, list | tuple):
             # An array would do as a sequence, but which of its axes is the layer would be a guess.
             raise TypeError(f"layers: expected a list with one entry a layer, found {type(layers)}")
         if not isinstance(layout, str):
             raise TypeError(f"layout: expected a str, found {type(layout)}")
-        self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, _PinningLog())
+        if not isinstance(name, str | None):
+            raise TypeError(f"name: expected a str or None, found {type(name)}")
+        self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, name, _PinningLog())
         self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), int(slots), layers)
 
     def save(

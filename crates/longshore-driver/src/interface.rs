@@ -62,6 +62,8 @@ pub trait Driver: Textures + Send + Sync {
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
 
     unsafe fn copy(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
+    /// As [`Self::copy`] from pinned to device memory, which spares the driver finding that out.
+    unsafe fn copy_to_device(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
     /// Copies that may run in any order among themselves.
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()>;
     unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;

@@ -17,6 +17,7 @@ mod indices;
 mod plan;
 mod pool;
 mod pool_layout;
+mod pool_name;
 mod route;
 mod rows;
 mod strand;

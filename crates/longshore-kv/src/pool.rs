@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::internal::{PIECE_BYTES, registered};
+use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
+use crate::pool_name::Sharing;
 use crate::route::{Pair, Request, Route, device_of};
 use crate::transfer::Unasked;
 use crate::{Indices, Layout, Rows, Transfer, plan};
@@ -21,6 +22,7 @@ pub struct PoolOptions {
     block_quota: Option<u32>,
     progress: Option<Progress>,
     piece_bytes: usize,
+    sharing: Sharing,
 }
 
 impl PoolOptions {
@@ -33,6 +35,7 @@ impl PoolOptions {
             block_quota: None,
             progress: None,
             piece_bytes: PIECE_BYTES,
+            sharing: Sharing::default(),
         }
     }
 
@@ -52,6 +55,24 @@ impl PoolOptions {
         Self { block_quota: Some(blocks), ..self }
     }
 
+    /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
+    /// hold the same MLA cache. The first to give this name creates it, and later ones attach, each
+    /// for its own GPU. One whose slots, layout or rows differ is refused. The memory is freed when
+    /// the last has gone, even by SIGKILL.
+    ///
+    /// A process may load what another has saved once that [`Transfer`] is done. Telling it so is up
+    /// to the callers.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.sharing.name = Some(name.into());
+        self
+    }
+
+    /// What the rows hold, such as `bf16[8, 128]`. Processes that share a pool must give the same text.
+    pub fn contents(mut self, contents: impl Into<String>) -> Self {
+        self.sharing.contents = contents.into();
+        self
+    }
+
     /// Hears the bytes pinned so far and the bytes in all, from any thread, while the pool is made.
     pub fn on_progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
         Self { progress: Some(Arc::new(progress)), ..self }
@@ -63,9 +84,12 @@ impl PoolOptions {
         Self { piece_bytes, ..self }
     }
 
-    fn memory(&self, device: Device, bytes: usize) -> Result<Buffer> {
+    fn memory(&self, device: Device, bytes: usize, shape: impl FnOnce() -> String) -> Result<Buffer> {
         let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
-        registered(device, "slots", bytes, self.piece_bytes, &progress)
+        match &self.sharing.name {
+            Some(name) => shared(device, name, &shape(), "slots", bytes, self.piece_bytes, &progress),
+            None => registered(device, "slots", bytes, self.piece_bytes, &progress),
+        }
     }
 }
 
@@ -95,11 +119,13 @@ impl HostPool {
         }
         check_layers(device, layers)?;
 
-        let row_bytes: Vec<_> = buffers().map(Rows::row_bytes).collect();
-        let arranged = options.layout.arrange(&row_bytes, options.slots);
+        let row_bytes: Vec<Vec<_>> =
+            layers.iter().map(|layer| layer.as_ref().iter().map(Rows::row_bytes).collect()).collect();
+        let arranged = options.layout.arrange(&row_bytes.concat(), options.slots);
         let (places, bytes) =
             arranged.ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
-        let memory = options.memory(device, bytes)?;
+        let shape = || options.sharing.shape(options.layout, options.slots, &row_bytes, &places);
+        let memory = options.memory(device, bytes, shape)?;
         let mut places = places.into_iter().map(|place| Rows::new(memory.clone(), place));
         let host_layers: Vec<Vec<Rows>> =
             layers.iter().map(|layer| places.by_ref().take(layer.as_ref().len()).collect()).collect::<Result<_>>()?;

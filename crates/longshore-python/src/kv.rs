@@ -150,6 +150,7 @@ impl HostPool {
         page_slots: &Object<'py>,
         layout: &str,
         block_quota: Option<&Object<'py>>,
+        name: Option<String>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
         let py = slots.py();
@@ -170,6 +171,9 @@ impl HostPool {
             .map(|(n, layer)| arrays(&format!("layers[{n}]"), layer))
             .collect::<PyResult<_>>()?;
         let device = torch::device_for(py, layers.iter().flatten().map(|named| &named.array), None)?;
+        if let Some(name) = name {
+            options = options.name(name).contents(contents(&layers));
+        }
         let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.writable_rows(device)).collect();
         let layers: Vec<Vec<Rows>> = layers.iter().map(rows).collect::<PyResult<_>>()?;
         let pool = py.detach(|| kv::HostPool::new(&layers, &options)).or_raise()?;
@@ -224,6 +228,14 @@ impl Drop for HostPool {
             Python::try_attach(|py| py.detach(move || drop(pool)));
         }
     }
+}
+
+/// Each buffer's dtype and row shape, with runs counted: `64 x bfloat16[8, 128]`.
+fn contents(layers: &[Vec<Named<'_>>]) -> String {
+    let describe = |array: &Array<'_>| format!("{}{:?}", array.dtype_name(), array.shape.get(1..).unwrap_or_default());
+    let rows: Vec<_> = layers.iter().flatten().map(|named| describe(&named.array)).collect();
+    let runs: Vec<_> = rows.chunk_by(PartialEq::eq).map(|run| format!("{} x {}", run.len(), run[0])).collect();
+    format!("({})", runs.join(", "))
 }
 
 fn chosen_layers(layers: Option<&Object<'_>>, count: usize) -> PyResult<Vec<usize>> {

@@ -86,6 +86,20 @@ fn threads_and_streams_never_see_each_others_arguments() {
 }
 
 #[test]
+fn arguments_of_mixed_sizes_share_a_stream() {
+    let Some(gpu) = gpu() else { return };
+    let (small, large) = (Checksum::<511>::new(gpu).unwrap(), Checksum::<32_767>::new(gpu).unwrap());
+    let stream = Stream::new(gpu).unwrap();
+    let out = zeros(&stream, 400);
+    let launch = |n| match n {
+        300.. if n % 3 == 0 => large.launch(&stream, ForceGlobal, &out, n).unwrap(),
+        _ => small.launch(&stream, ForceGlobal, &out, n).unwrap(),
+    };
+    let expected: Vec<_> = (0..400).map(launch).collect();
+    assert_eq!(checksums(&stream, &out), expected);
+}
+
+#[test]
 fn no_launch_waits_for_the_gpu() {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
     alone(&[AUTO], || {

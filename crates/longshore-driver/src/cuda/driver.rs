@@ -261,6 +261,10 @@ impl Driver for Cuda {
         call!(self.cuMemcpyAsync(copy.dst, copy.src, copy.bytes, stream))
     }
 
+    unsafe fn copy_to_device(&self, copy: RawCopy, stream: RawStream) -> Result<()> {
+        call!(self.cuMemcpyHtoDAsync_v2(copy.dst, copy.src, copy.bytes, stream))
+    }
+
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()> {
         // The batched call refuses the legacy default stream, whose handles are 0 and 1.
         if stream.0 <= 1 || self.sys.cuMemcpyBatchAsync.is_none() && self.sys.cuMemcpyBatchAsync_v2.is_none() {

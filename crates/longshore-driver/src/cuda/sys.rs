@@ -149,6 +149,7 @@ functions! {
         fn cuEventElapsedTime(ms: *mut f32, start: RawEvent, end: RawEvent) -> c_int;
 
         fn cuMemcpyAsync(dst: u64, src: u64, bytes: usize, stream: RawStream) -> c_int;
+        fn cuMemcpyHtoDAsync_v2(dst: u64, src: u64, bytes: usize, stream: RawStream) -> c_int;
         fn cuMemsetD8Async(address: u64, byte: u8, bytes: usize, stream: RawStream) -> c_int;
 
         fn cuArrayCreate_v2(array: *mut u64, description: *const CUDA_ARRAY_DESCRIPTOR) -> c_int;

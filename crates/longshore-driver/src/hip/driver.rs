@@ -305,6 +305,10 @@ impl Driver for Hip {
         call!(self.hipMemcpyAsync(copy.dst, copy.src, copy.bytes, hipMemcpyDefault, stream))
     }
 
+    unsafe fn copy_to_device(&self, copy: RawCopy, stream: RawStream) -> Result<()> {
+        call!(self.hipMemcpyAsync(copy.dst, copy.src, copy.bytes, hipMemcpyHostToDevice, stream))
+    }
+
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()> {
         // `hipMemcpyBatchAsync` is this same loop where it exists.
         // SAFETY: the caller's conditions are the same.

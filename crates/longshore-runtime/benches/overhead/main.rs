@@ -2,7 +2,7 @@
 //!
 //!     cargo bench -p longshore-runtime --bench overhead [-- ROUNDS]
 //!
-//! The two sides take turns, and each figure is the median of the rounds.
+//! The sides take turns, and each figure is the median of the rounds.
 
 mod raw;
 
@@ -50,7 +50,7 @@ fn main() -> Result<()> {
     bench.by_value::<2>()?;
     bench.by_value::<63>()?;
     bench.pointers()?;
-    println!("\n{:<36}{:>10}{:>11}{:>10}", "", "waiting", "longshore", "speed-up");
+    println!("\n{:<36}{:>10}{:>11}{:>10}{:>10}", "", "waiting", "longshore", "speed-up", "floor");
     bench.through_global_memory::<8>()?;
     bench.through_global_memory::<512>()?;
     bench.through_global_memory::<4096>()?;
@@ -69,11 +69,11 @@ impl Bench {
             each
         };
         // SAFETY: the kernel touches only the sum.
-        let [driver, ours] = self.medians(
-            || time(&|| unsafe { self.raw.launch(function, stream, &arguments) }),
-            || time(&|| unsafe { kernel.launch(&self.stream, Launch::new(1, 1), &arguments) }.unwrap()),
-        );
-        self.check_sum(BURST)?;
+        let driver = || unsafe { self.raw.launch(function, stream, &arguments) };
+        // SAFETY: as above.
+        let ours = || unsafe { kernel.launch(&self.stream, Launch::new(1, 1), &arguments) }.unwrap();
+        let [driver, ours] = self.medians([&|| time(&driver), &|| time(&ours)]);
+        self.check_sum(2 * BURST)?;
         println!(
             "{:<36}{driver:>10.3}{ours:>11.3}{:>10.3}",
             format!("launch by value, {} B", WORDS * 8),
@@ -87,10 +87,10 @@ impl Bench {
         for buffer in [&self.sum, &pinned, &host] {
             let address = buffer.host_pointer().map_or(buffer.address_on(self.gpu), |host| Ok(host as u64))?;
             assert_eq!(self.gpu.pointer(address)?.kind, buffer.kind());
-            let [driver, ours] = self.medians(
-                || time_each(10 * STREAM, |_| _ = black_box(self.raw.pointer(black_box(address)))),
-                || time_each(10 * STREAM, |_| _ = black_box(self.gpu.pointer(black_box(address)))),
-            );
+            let [driver, ours] = self.medians([
+                &|| time_each(10 * STREAM, |_| _ = black_box(self.raw.pointer(black_box(address)))),
+                &|| time_each(10 * STREAM, |_| _ = black_box(self.gpu.pointer(black_box(address)))),
+            ]);
             let name = format!("pointer query, {} memory", buffer.kind());
             println!("{name:<36}{driver:>10.3}{ours:>11.3}{:>10.3}", ours - driver);
         }
@@ -98,7 +98,8 @@ impl Bench {
     }
 
     /// The time from the first launch to an idle GPU, beside launches that share one slot and so
-    /// must each wait for the last, as Kokkos's do.
+    /// must each wait for the last, as Kokkos's do. The floor is those same calls with the wait left
+    /// out, which is right only because the arguments never change.
     fn through_global_memory<const WORDS: usize>(&self) -> Result<()> {
         let (kernel, bytes) = (Kernel::compile(self.gpu, &source(WORDS, false))?, WORDS * 8);
         let function = self.raw_function::<u64>(&source(WORDS, true))?;
@@ -113,9 +114,11 @@ impl Bench {
                 }
             })
         };
-        // SAFETY: the slot and its staging copy have the arguments' size, and are idle when written.
-        let waiting = || unsafe {
-            self.raw.synchronize(stream);
+        // SAFETY: the slot and its staging copy have the arguments' size, and always get the same bytes.
+        let raw = |wait: bool| unsafe {
+            if wait {
+                self.raw.synchronize(stream);
+            }
             staging.copy_from_nonoverlapping(arguments.as_ptr().cast(), bytes);
             self.raw.copy_in(slot, staging as u64, bytes, stream);
             self.raw.launch(function, stream, &slot);
@@ -123,10 +126,10 @@ impl Bench {
         let launch = Launch::new(1, 1).arguments(ArgumentHint::ForceGlobal);
         // SAFETY: the kernel touches only the sum.
         let ours = || unsafe { kernel.launch(&self.stream, launch, &arguments) }.unwrap();
-        let [waiting, ours] = self.medians(|| time(&waiting), || time(&ours));
-        self.check_sum(STREAM)?;
+        let [waiting, ours, floor] = self.medians([&|| time(&|| raw(true)), &|| time(&ours), &|| time(&|| raw(false))]);
+        self.check_sum(3 * STREAM)?;
         let name = format!("through global memory, {bytes} B");
-        println!("{name:<36}{waiting:>10.2}{ours:>11.2}{:>9.2}x", waiting / ours);
+        println!("{name:<36}{waiting:>10.2}{ours:>11.2}{:>9.2}x{floor:>10.2}", waiting / ours);
         Ok(())
     }
 
@@ -145,14 +148,14 @@ impl Bench {
     }
 
     fn check_sum(&self, launches_a_round: u64) -> Result<()> {
-        assert_eq!(self.stream.read::<u64>(&self.sum)?, [2 * (self.rounds + 1) * launches_a_round]);
+        assert_eq!(self.stream.read::<u64>(&self.sum)?, [(self.rounds + 1) * launches_a_round]);
         Ok(())
     }
 
     /// The first round warms up, and is left out.
-    fn medians(&self, first: impl Fn() -> f64, second: impl Fn() -> f64) -> [f64; 2] {
-        let rounds: Vec<_> = (0..=self.rounds).map(|_| [first(), second()]).collect();
-        [0, 1].map(|side| {
+    fn medians<const N: usize>(&self, sides: [&dyn Fn() -> f64; N]) -> [f64; N] {
+        let rounds: Vec<_> = (0..=self.rounds).map(|_| sides.map(|side| side())).collect();
+        std::array::from_fn(|side| {
             let mut times: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
             times.sort_by(f64::total_cmp);
             times[times.len() / 2]

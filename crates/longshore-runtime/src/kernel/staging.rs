@@ -1,7 +1,8 @@
 //! Room for the arguments that travel through global memory.
 //!
-//! Each launch gets a slot of its own, so none waits for an earlier one. Slots are cut from a block
-//! that belongs to one stream, so one event gives a whole block back.
+//! Each launch writes its arguments to a pinned slot of its own, so the host waits for no earlier
+//! one. Slots are cut from a block that belongs to one stream, so one event gives a whole block
+//! back. On the GPU one place serves all of them, because the stream's copies and kernels take turns.
 
 use bytemuck::Pod;
 use longshore_driver::RawCopy;
@@ -14,30 +15,39 @@ const ALIGNMENT: usize = 256;
 /// A stream's blocks double up to this size: one that launches once takes no more than it needs.
 const LARGEST_BLOCK: usize = 1 << 20;
 
-/// Pinned memory that the host writes arguments to, and its twin that kernels read them from.
+/// Pinned slots that the host writes arguments to, and the place where kernels read them.
 pub(crate) struct Block {
     pinned: Buffer,
-    on_gpu: Buffer,
     used: usize,
+    on_gpu: Buffer,
 }
 
 impl Block {
-    fn new(device: Device, len: usize) -> Result<Self> {
-        Ok(Self { on_gpu: scratch(device, len)?, pinned: pinned_scratch(device, len)?, used: 0 })
+    /// A block with room for `slot` bytes, to follow one that had none.
+    fn after(full: Option<&Self>, device: Device, slot: usize) -> Result<Self> {
+        let on_gpu = match full {
+            Some(full) if slot <= full.on_gpu.len() => full.on_gpu.clone(),
+            _ => scratch(device, slot)?,
+        };
+        let doubled = full.map_or(0, |full| (2 * full.pinned.len()).min(LARGEST_BLOCK));
+        Ok(Self { pinned: pinned_scratch(device, slot.max(doubled))?, used: 0, on_gpu })
     }
 
-    /// Queues `bytes` into the next slot, which must have room, and returns its address on the GPU.
+    fn has_room(&self, slot: usize) -> bool {
+        self.used + slot <= self.pinned.len() && slot <= self.on_gpu.len()
+    }
+
+    /// Queues `bytes` through the next slot, and returns their address on the GPU.
     ///
     /// # Safety
-    /// The block stays alive until `stream` has passed this call, even if it fails.
+    /// The block has room, and stays alive until `stream` has passed this call, even if it fails.
     unsafe fn send(&mut self, stream: &Stream, bytes: &[u8]) -> Result<u64> {
-        self.pinned.check_range(self.used, bytes.len())?;
-        let (dst, src) = (self.on_gpu.address() + self.used as u64, self.pinned.address() + self.used as u64);
+        let (dst, src) = (self.on_gpu.address(), self.pinned.address() + self.used as u64);
         self.used += bytes.len().next_multiple_of(ALIGNMENT);
-        // SAFETY: the slot lies in both buffers, and has not been used before.
+        // SAFETY: both buffers have room, and the slot has not been used before.
         stream.device().call(|driver| unsafe {
             std::ptr::copy_nonoverlapping(bytes.as_ptr(), src as *mut u8, bytes.len());
-            driver.copy(RawCopy { dst, src, bytes: bytes.len() }, stream.raw).map(|()| dst)
+            driver.copy_to_device(RawCopy { dst, src, bytes: bytes.len() }, stream.raw).map(|()| dst)
         })
     }
 }
@@ -52,23 +62,20 @@ pub(super) fn through_global_memory(
     let slot = bytes.len().next_multiple_of(ALIGNMENT);
     if stream.is_capturing()? {
         // A graph copies its arguments again at each replay, so they need a block that is never reused.
-        let mut block = Block::new(stream.device(), slot)?;
-        // SAFETY: the block is held below.
+        let mut block = Block::after(None, stream.device(), slot)?;
+        // SAFETY: the block was made to fit, and is held below.
         let started = unsafe { block.send(stream, bytes) }.and_then(start);
         return stream.hold(block).and(started);
     }
-    // Locked until the kernel is queued: the event that gives the block back must come after it.
+    // Locked until the kernel is queued: neither other arguments nor the block's event may come before it.
     let mut open = stream.argument_block().lock();
-    let full = open.take_if(|block| block.used + slot > block.pinned.len());
+    let full = open.take_if(|block| !block.has_room(slot));
     let launch = || {
         let block = match open.as_mut() {
             Some(block) => block,
-            None => {
-                let doubled = full.as_ref().map_or(0, |full| (2 * full.pinned.len()).min(LARGEST_BLOCK));
-                open.insert(Block::new(stream.device(), slot.max(doubled))?)
-            }
+            None => open.insert(Block::after(full.as_ref(), stream.device(), slot)?),
         };
-        // SAFETY: the stream keeps the block until it is full or the stream is dropped, and then holds it.
+        // SAFETY: it has room. The stream keeps it until it is full or the stream is dropped, and then holds it.
         unsafe { block.send(stream, bytes) }.and_then(start)
     };
     let started = launch();
