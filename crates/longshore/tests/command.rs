@@ -1,0 +1,76 @@
+//! The command, as a user runs it.
+
+use std::process::Command;
+
+use longshore_testing::devices;
+use serde_json::Value;
+
+/// The exit status, standard output and standard error.
+fn longshore(words: &[&str]) -> (i32, String, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_longshore")).args(words).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+fn json(words: &[&str]) -> Value {
+    let (status, out, error) = longshore(&[words, &["--json"]].concat());
+    assert_eq!(status, 0, "{error}");
+    serde_json::from_str(&out).unwrap()
+}
+
+#[test]
+fn info_lists_the_devices_and_says_how_to_get_what_is_missing() {
+    let report = json(&["info"]);
+    let (_, text, _) = longshore(&["info"]);
+    for device in devices() {
+        let listed = report["devices"].as_array().unwrap().iter().find(|entry| entry["device"] == device.to_string());
+        assert_eq!(listed.unwrap()["problem"], Value::Null);
+        assert!(text.contains(&device.properties().architecture));
+    }
+    for part in report["platforms"].as_array().unwrap().iter().flat_map(|platform| [&platform["driver"], &platform["compiler"]]) {
+        let advice = part["problem"].as_str().is_some_and(|problem| problem.contains("; install") || problem.contains("; check"));
+        assert!(part["version"].is_string() || advice, "{part}");
+    }
+}
+
+#[test]
+fn the_benchmark_runs_a_case_on_every_device() {
+    for device in devices() {
+        let device = device.to_string();
+        let report = json(&["bench", "kv", "--device", &device, "--case", "llama70b-tp8-p1", "--tokens", "2"]);
+        let result = &report["results"][0];
+        assert_eq!((&report["device"], &result["layers"], &result["tokens"]), (&device.into(), &80.into(), &2.into()));
+        assert!(result["load_gb_per_s"].as_f64().unwrap() > 0.0 && report["link"]["save_gb_per_s"].as_f64().unwrap() > 0.0);
+    }
+}
+
+#[test]
+fn the_benchmark_takes_a_models_shape_and_sweeps_the_quota() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = r#"{"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}"#;
+    std::fs::write(folder.path().join("config.json"), config).unwrap();
+    let model = folder.path().to_str().unwrap();
+    for device in devices() {
+        let name = device.to_string();
+        let report = json(&["bench", "kv", "--device", &name, "--model", model, "--tp", "2", "--tokens", "64", "--sweep-quota"]);
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(results.len(), if device.is_cpu() { 1 } else { 7 });
+        assert_eq!((&results[0]["case"], &results[0]["row_bytes"]), (&"llama-tp2-p64".into(), &[64, 64].into()));
+    }
+}
+
+#[test]
+fn mistakes_end_with_a_message_and_no_report() {
+    for (words, message) in [
+        (&["bench", "--device", "cuda:99"][..], "error: "),
+        (&["bench", "kv", "--case", "llama"], "the cases are llama8b-p64, "),
+        (&["bench", "kv", "--model", "absent.json"], "absent.json: No such file"),
+        (&["bench", "kv", "--tokens", "999999999999"], "tokens at most"),
+        (&["bench", "kv", "--block-quota", "0"], "--block-quota"),
+        (&["bench", "kv", "--layout", "page_head"], "page_first"),
+        (&["bench", "kv", "--tp", "2"], "--model"),
+    ] {
+        let (status, out, error) = longshore(words);
+        assert!(status != 0 && out.is_empty() && error.contains(message), "{words:?}: {error}");
+    }
+}

@@ -1,0 +1,114 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from longshore import kv
+
+
+def random_view(rng, shape):
+    """A larger shape, and a function that cuts a strided, permuted view of `shape` out of any array of it."""
+    order = rng.permutation(len(shape))
+    cuts = [slice(start := int(rng.integers(2)), start + n * (step := int(rng.integers(1, 3))), step) for n in shape]
+    back = np.argsort(order).tolist()
+
+    def view(array):
+        return (array.permute(back) if isinstance(array, torch.Tensor) else array.transpose(back))[tuple(cuts)]
+
+    return [cuts[axis].stop for axis in order], view
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_view_matches_plain_indexing(place, seed):
+    rng = np.random.default_rng(seed)
+    dtype = rng.choice([np.uint8, np.int16, np.float32, np.int64])
+    row = rng.integers(1, 6, rng.integers(4)).tolist()
+    (dst_shape, dst_view), (src_shape, src_view) = random_view(rng, [9, *row]), random_view(rng, [7, *row])
+    expected, source = rng.integers(0, 100, dst_shape).astype(dtype), rng.integers(100, 200, src_shape).astype(dtype)
+    to, of = rng.permutation(9)[:6], rng.integers(0, 7, 6).astype(np.int32)
+    dst, src, to_list, of_list = ((place, place.host)[rng.integers(2)](a) for a in (expected, source, to, of))
+
+    kv.copy_rows(dst_view(dst), to_list, src_view(src), of_list)
+
+    dst_view(expected)[to] = src_view(source)[of]
+    assert_array_equal(place.fetch(dst), expected)
+
+
+def test_lists_may_differ_in_width_and_type(place, rng):
+    sources = [rng.random((5, 3)), rng.integers(0, 9, (5, 2, 4), dtype=np.int8), rng.random(5), np.zeros((5, 0))]
+    dst = [place(np.zeros_like(source)) for source in sources]
+    transfer = kv.copy_rows(dst, np.arange(5)[::-1], tuple(map(place.host, sources)), place(np.arange(5)))
+    transfer.synchronize()
+    assert transfer.done() and transfer.bytes == 5 * (24 + 8 + 8) and transfer.seconds > 0
+    for found, source in zip(dst, sources, strict=True):
+        assert_array_equal(place.fetch(found), source[::-1])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"])
+def test_every_bit_of_any_dtype_is_kept(place, rng, name):
+    bits = rng.integers(0, 256, (4, 64), dtype=np.uint8)
+    dtype = getattr(ml_dtypes, name, name) if place.name == "numpy" else getattr(torch, name)
+    dst = place(np.zeros_like(bits))
+    kv.copy_rows(dst.view(dtype), np.arange(4), place.host(bits).view(dtype), np.array([3, 2, 1, 0]))
+    assert_array_equal(place.fetch(dst), bits[::-1])
+
+
+def test_the_first_axis_is_the_slot_even_if_another_is_as_long(place):
+    source = np.arange(64).reshape(4, 4, 4)
+    dst = place(np.zeros_like(source))
+    kv.copy_rows(dst, np.array([0]), place(source), np.array([2]))
+    assert_array_equal(place.fetch(dst), [source[2], *np.zeros((3, 4, 4))])
+
+
+def test_numpy_and_torch_mix_and_strides_may_be_negative_or_zero():
+    dst, source = torch.zeros(2, 3, 2, requires_grad=True), np.arange(6, dtype=np.float32).reshape(2, 3)[::-1, ::-1]
+    kv.copy_rows(dst, torch.arange(2), np.broadcast_to(source[..., None], (2, 3, 2)), np.arange(2))
+    assert dst.tolist() == [[[5, 5], [4, 4], [3, 3]], [[2, 2], [1, 1], [0, 0]]]
+
+
+def test_empty_indices_do_nothing(place):
+    dst, none = place(np.ones((3, 2))), place(np.zeros(0, np.int64))
+    transfer = kv.copy_rows(dst, none, place.host(np.zeros((0, 2))), none)
+    transfer.synchronize()
+    assert transfer.bytes == 0 and place.fetch(dst).all()
+
+
+ONE = np.array([0])
+MISTAKES = [
+    (dict(src=[]), ValueError, "dst: it has 1 buffers, but src has 0"),
+    (dict(src=np.ones((4, 3, 2), np.float32)), ValueError, r"dst: its rows have shape \[2, 3\], but those of src"),
+    (dict(src=np.ones((4, 2, 3), np.int32)), TypeError, "dst: it holds float32, but src holds int32"),
+    (dict(src=[b"bytes"]), TypeError, r"src\[0\]: expected a torch tensor or a numpy array"),
+    (dict(src=np.empty((4, 2, 3), object)), TypeError, "src: its elements .* are references"),
+    (dict(src=torch.ones(4, 2, 3, device="meta")), TypeError, "src: tensors on meta"),
+    (dict(src=torch.ones(4, 2, 3).to_sparse()), TypeError, "src: it is not a plain strided tensor"),
+    (dict(src=np.float32(1)[...]), ValueError, "src: it has no axis"),
+    (dict(src_indices=np.array([0, 1])), ValueError, "dst_indices: there are 1, but 2 src_indices"),
+    (dict(src_indices=np.array([4])), IndexError, r"src_indices\[0\] is 4, but there are 4 slots"),
+    (dict(dst_indices=np.array([-1])), IndexError, r"dst_indices\[0\] is -1"),
+    (dict(dst_indices=np.array([0.0])), TypeError, "dst_indices: expected int32 or int64, found float64"),
+    (dict(dst_indices=np.array([1], ">i4")), TypeError, "dst_indices: expected int32 or int64"),
+    (dict(dst_indices=np.array([[0]])), ValueError, "dst_indices: expected one axis"),
+    (dict(block_quota=0), ValueError, "block_quota: it must be at least 1"),
+    (dict(block_quota=-2), ValueError, "block_quota: it must be at least 1"),
+    (dict(block_quota=1.5), TypeError, "block_quota: expected an int"),
+    (dict(stream=7), TypeError, "stream: expected a torch.cuda.Stream"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), MISTAKES)
+def test_a_mistake_is_named_and_nothing_is_written(place, change, error, message):
+    dst = place(np.zeros((4, 2, 3), np.float32))
+    arguments = dict(dst=dst, dst_indices=ONE, src=place(np.ones((4, 2, 3), np.float32)), src_indices=ONE)
+    with pytest.raises(error, match=message):
+        kv.copy_rows(**arguments | change)
+    assert not place.fetch(dst).any()
+
+
+def test_a_read_only_destination_is_refused():
+    writable, frozen = np.zeros((1, 2)), np.zeros((1, 2))
+    frozen.flags.writeable = False
+    with pytest.raises(ValueError, match=r"dst\[1\]: it is read-only"):
+        kv.copy_rows([writable, frozen], ONE, [np.ones((1, 2))] * 2, ONE)
+    assert not writable.any()

@@ -1,0 +1,107 @@
+import gc
+import logging
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from longshore import kv
+
+LAYOUTS = ["page_first", "layer_first"]
+
+
+def buffers(layers):
+    return [buffer for layer in layers for buffer in (layer if isinstance(layer, tuple) else [layer])]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_slots_come_back_and_the_views_show_them(place, rng, layout):
+    shapes = [((2, 12), np.float16), ((2, 8), np.float16), ((), np.uint8), ((3,), np.int64), ((0,), np.int16)]
+    plain = [rng.integers(1, 99, (10, *row)).astype(dtype) for row, dtype in shapes]
+    k, v, *others = map(place, plain)
+    layers = [(k, v), *others]
+    device, host, elsewhere = np.array([7, 2, 3]), np.array([0, 19, 5]), np.array([0, 1, 9])
+
+    with kv.HostPool(layers, slots=20, layout=layout) as pool:
+        pool.save(place(device), host).synchronize()
+        assert [type(layer) for layer in pool.host_layers] == [type(layer) for layer in layers]
+        for view, original in zip(buffers(pool.host_layers), plain, strict=True):
+            expected = np.zeros((20, *original.shape[1:]), original.dtype)
+            expected[host] = original[device]
+            assert_array_equal(place.fetch(view), expected, strict=True)
+
+        pool.load(place(elsewhere), place(host), layers=[3, 0, 1]).synchronize()
+    for n, (found, expected) in enumerate(zip(buffers(layers), plain, strict=True)):
+        if n != 3:
+            expected[elsewhere] = expected[device]
+        assert_array_equal(place.fetch(found), expected)
+
+
+def test_what_is_written_through_a_view_is_loaded(place):
+    cache = place(np.zeros((2, 4, 3), np.float32)).swapaxes(1, 2)
+    pool = kv.HostPool([cache], slots=3)
+    pool.host_layers[0][2, 1] = 5
+    pool.load(np.array([1]), np.array([2]))
+    assert place.fetch(cache)[1].tolist() == [[0] * 4, [5] * 4, [0] * 4]
+
+
+def test_a_view_outlives_its_pool(place):
+    pool = kv.HostPool([place(np.full((1, 1 << 20), 3, np.uint8))], slots=4)
+    pool.save(np.array([0]), np.array([2]))
+    row = pool.host_layers[0][2]
+    pool.close()
+    pool.close()
+    for use in (lambda: pool.host_layers, lambda: pool.load(np.array([0]), np.array([0]))):
+        with pytest.raises(ValueError, match="the pool is closed"):
+            use()
+    pool = None
+    gc.collect()
+    assert (row == 3).all()
+
+
+def test_bf16_views_have_the_layers_type():
+    cache = torch.randn(4, 2, 8).bfloat16()
+    pool = kv.HostPool([cache], slots=4)
+    pool.save(torch.arange(4), torch.arange(4))
+    assert pool.host_layers[0].dtype == torch.bfloat16 and torch.equal(pool.host_layers[0], cache)
+
+
+def test_pinning_is_logged(caplog):
+    with caplog.at_level(logging.INFO, "longshore"):
+        kv.HostPool([np.zeros((1, 1 << 20), np.uint8)], slots=512).close()
+    assert "pinned 0.5 of 0.5 GiB" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (dict(layers=[]), ValueError, "layers: there are no buffers"),
+        (dict(layers=np.zeros((4, 4))), TypeError, "layers: expected a list"),
+        (dict(layers=[(np.zeros(4), None)]), TypeError, r"layers\[0\]\[1\]: expected a torch tensor"),
+        (dict(layers=[np.zeros(4), np.zeros(5)]), ValueError, r"layers\[1\]: it has 5 slots, but layers\[0\] has 4"),
+        (dict(layers=[np.broadcast_to(np.zeros(1), 4)]), ValueError, r"layers\[0\]: it is read-only"),
+        (dict(layout="page_head"), ValueError, "layout: expected"),
+        (dict(layout=None), TypeError, "layout: expected"),
+        (dict(block_quota=0), ValueError, "block_quota: it must be at least 1"),
+        (dict(page_slots=0), ValueError, "page_slots: it must be at least 1"),
+        (dict(slots=-1), ValueError, "slots: it must be at least 1"),
+        (dict(slots=1e6), TypeError, "slots: expected an int"),
+        (dict(slots=10**12), ValueError, "slots: .* GiB of host memory are needed"),
+        (dict(slots=10**30), ValueError, "slots: .* is too large"),
+    ],
+)
+def test_a_bad_pool_is_refused(place, change, error, message):
+    with pytest.raises(error, match=message):
+        kv.HostPool(**dict(layers=[place(np.zeros((4, 8)))], slots=4) | change)
+
+
+def test_bad_layer_numbers_are_refused(place):
+    pool, one = kv.HostPool([place(np.zeros((4, 8)))] * 2, slots=4), np.array([0])
+    for layers, error in [([2], IndexError), ([-1], IndexError), (range(10**15), IndexError), (1, TypeError)]:
+        with pytest.raises(error, match="layers"):
+            pool.load(one, one, layers=layers)
+    transfer = pool.load(one, one, layers=[1])
+    transfer.wait_layer(1)
+    with pytest.raises(IndexError, match="layer: 0 is not part of this transfer"):
+        transfer.wait_layer(0)
