@@ -1,8 +1,10 @@
 """The package as a whole, mostly in fresh processes."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +13,7 @@ import longshore
 
 def python(*arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -83,7 +85,15 @@ def test_the_command_finds_the_compiler_that_pip_installed():
 
 def test_the_stubs_match_the_native_module(tmp_path):
     pytest.importorskip("mypy")
+    (tmp_path / "allowed").write_text("longshore._native.__all__")  # PyO3 makes one.
     (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,numpy.*]\nfollow_imports = skip\n")
-    assert "Success" in python(
-        "-m", "mypy.stubtest", "longshore._native", "--mypy-config-file", str(tmp_path / "mypy.ini")
-    )
+    options = ["--mypy-config-file", tmp_path / "mypy.ini", "--allowlist", tmp_path / "allowed"]
+    assert "Success" in python("-m", "mypy.stubtest", "longshore._native", *options)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/kv.md"])
+def test_the_manuals_code_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, {})

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 /// The exit status, standard output and standard error.
 fn longshore(words: &[&str]) -> (i32, String, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_longshore")).args(words).output().unwrap();
+    // A bundle for another host has the command elsewhere.
+    let command = std::env::var("LONGSHORE_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_longshore").into());
+    let output = Command::new(command).args(words).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }
@@ -27,8 +29,12 @@ fn info_lists_the_devices_and_says_how_to_get_what_is_missing() {
         assert_eq!(listed.unwrap()["problem"], Value::Null);
         assert!(text.contains(&device.properties().architecture));
     }
-    for part in report["platforms"].as_array().unwrap().iter().flat_map(|platform| [&platform["driver"], &platform["compiler"]]) {
-        let advice = part["problem"].as_str().is_some_and(|problem| problem.contains("; install") || problem.contains("; check"));
+    for part in
+        report["platforms"].as_array().unwrap().iter().flat_map(|platform| [&platform["driver"], &platform["compiler"]])
+    {
+        let advice = part["problem"]
+            .as_str()
+            .is_some_and(|problem| problem.contains("; install") || problem.contains("; check"));
         assert!(part["version"].is_string() || advice, "{part}");
     }
 }
@@ -40,7 +46,9 @@ fn the_benchmark_runs_a_case_on_every_device() {
         let report = json(&["bench", "kv", "--device", &device, "--case", "llama70b-tp8-p1", "--tokens", "2"]);
         let result = &report["results"][0];
         assert_eq!((&report["device"], &result["layers"], &result["tokens"]), (&device.into(), &80.into(), &2.into()));
-        assert!(result["load_gb_per_s"].as_f64().unwrap() > 0.0 && report["link"]["save_gb_per_s"].as_f64().unwrap() > 0.0);
+        assert!(
+            result["load_gb_per_s"].as_f64().unwrap() > 0.0 && report["link"]["save_gb_per_s"].as_f64().unwrap() > 0.0
+        );
     }
 }
 
@@ -52,7 +60,8 @@ fn the_benchmark_takes_a_models_shape_and_sweeps_the_quota() {
     let model = folder.path().to_str().unwrap();
     for device in devices() {
         let name = device.to_string();
-        let report = json(&["bench", "kv", "--device", &name, "--model", model, "--tp", "2", "--tokens", "64", "--sweep-quota"]);
+        let report =
+            json(&["bench", "kv", "--device", &name, "--model", model, "--tp", "2", "--tokens", "64", "--sweep-quota"]);
         let results = report["results"].as_array().unwrap();
         assert_eq!(results.len(), if device.is_cpu() { 1 } else { 7 });
         assert_eq!((&results[0]["case"], &results[0]["row_bytes"]), (&"llama-tp2-p64".into(), &[64, 64].into()));
