@@ -1,8 +1,9 @@
 // Gathers and scatters the rows of many buffers in one launch.
 //
 // A strand is one pair of buffers. Laid end to end, the strands' rows make one wide row, whose
-// columns are UNITs. A thread looks up one column, and then copies it for DEPTH slots with all of
-// its loads in flight at once: the link's latency is hidden by depth, since blocks are few.
+// columns are UNITs. A thread looks up one column, and then copies it for every `step`th index, DEPTH
+// at a time. Blocks are few, so the link's latency must be hidden by those loads being in flight
+// together.
 //
 //   UNIT      the widest type that every address and length is a multiple of
 //   DEPTH     the loads that a thread has in flight
@@ -37,17 +38,16 @@ struct IndexList {
 
 struct Args {
   const Strand* strands;
-  u64 strand_count;
   const Piece* pieces;
-  u64 piece_count;
-  IndexList dst, src;
-  u64 count;                     // of indices
-  u64 first_column, end_column;  // the strands' own
-  u64 items;
-  // Exactly one is not 0. Neighbouring threads should touch neighbouring host bytes, so they go
-  u64 sweep_columns;  // across the strands, where a slot's rows lie together,
-  u64 sweep_slots;    // or down the slots of one strand.
   u8* staging;
+  IndexList dst, src;
+  u64 first_column, end_column;  // the strands' own
+  // Neighbouring threads should touch neighbouring host bytes. Where a slot's rows lie together they
+  // go across the strands, over this many columns. If it is 0, they go down the slots of one strand.
+  u64 columns_across;
+  u64 items;
+  u32 strand_count, piece_count;
+  u32 count, step;  // in the index lists
 };
 
 constexpr u64 LINE_COLUMNS = LINE_BYTES / sizeof(UNIT);
@@ -63,10 +63,22 @@ LS_DEVICE const T& last_at_most(const T* entries, u32 count, u64 T::*key, u64 va
   return *entries;
 }
 
-LS_DEVICE u64 slot_at(const IndexList& list, u64 position) {
-  const i32* word = reinterpret_cast<const i32*>(list.first + i64(position) * list.stride);
-  const i32 low = word[0], high = list.is_64_bit ? word[1] : low >> 31;
-  return u64(u32(high)) << 32 | u32(low);  // a negative index becomes a huge one
+LS_DEVICE const Strand& strand_of(const Args& args, u64 column) {
+  return last_at_most(args.strands, args.strand_count, &Strand::first_column, column);
+}
+
+// A negative index becomes a huge one.
+LS_DEVICE u64 slot_at(const IndexList& list, u32 position) {
+  const i32* words = reinterpret_cast<const i32*>(list.first + position * list.stride);
+  const i32 low = words[0], last = words[list.is_64_bit];
+  return u64(u32(last >> (list.is_64_bit ? 0 : 31))) << 32 | u32(low);
+}
+
+LS_DEVICE void report_bad_indices(const IndexList& list, u32 count) {
+  for (u64 position = ls::grid_thread(); position < count; position += ls::grid_threads()) {
+    const u64 slot = slot_at(list, position);
+    if (slot >= list.slots) *list.fault = slot;
+  }
 }
 
 // `column` is the address of the column in slot 0.
@@ -96,73 +108,69 @@ LS_DEVICE UNIT knob_load(const UNIT* p) {
 #endif
 }
 
-LS_KERNEL(copy_rows, Args, 1024) {
-  for (u64 item = ls::grid_thread(); item < args.items; item += ls::grid_threads()) {
-    // Find the strand, the column within it, and the positions in the index lists.
-    const bool across = args.sweep_columns != 0;
-    const u64 sweep = item / (args.sweep_columns | args.sweep_slots);
-    const u64 wide_column = across ? args.first_column / LINE_COLUMNS * LINE_COLUMNS + item - sweep * args.sweep_columns
-                                   : args.first_column + sweep;
-    if (wide_column < args.first_column || wide_column >= args.end_column) continue;
-    const Strand& strand = last_at_most(args.strands, args.strand_count, &Strand::first_column, wide_column);
-    u64 column = wide_column - strand.first_column, first = sweep * DEPTH, step = 1;
-    if (!across) {
-      const u64 within = item - (strand.first_column - args.first_column) * args.sweep_slots;
-      first = within / strand.columns;
-      column = within - first * strand.columns;
-      step = args.sweep_slots;
-    }
-    const u64 segment = column < strand.segment_columns ? 0 : column / strand.segment_columns;
-    const u64 offset = (column - segment * strand.segment_columns) * sizeof(UNIT);
-    const Place src = strand.src;
-    const u64 src_column = src.base + segment * src.segment_stride + offset;
-    const u64 dst_column = strand.dst.base + segment * strand.dst.segment_stride + offset;
+// Copies one column of a strand, for the indices from `first`.
+LS_DEVICE void copy_column(const Args& args, const Strand& strand, u64 column, u32 first) {
+  const u64 segment = column < strand.segment_columns ? 0 : column / strand.segment_columns;
+  const u64 offset = (column - segment * strand.segment_columns) * sizeof(UNIT);
+  const Place dst = strand.dst, src = strand.src;
+  const u64 dst_column = dst.base + segment * dst.segment_stride + offset;
+  const u64 src_column = src.base + segment * src.segment_stride + offset;
+  const u64 staged_column = strand.plane_start * args.count + strand.plane_offset + column * sizeof(UNIT);
+  const u64 plane_width = strand.plane_width;
 
-    // Indices first, then rows: no load waits for another of its kind.
-    u64 slots[DEPTH];
+  for (; first < args.count; first += DEPTH * args.step) {
+    const UNIT* from[DEPTH];
+    UNIT* to[DEPTH];
+    bool wanted[DEPTH], any_wanted = false;
 #pragma unroll
-    for (u32 k = 0; k < DEPTH; ++k) slots[k] = first + k * step < args.count ? slot_at(args.src, first + k * step) : 0;
+    for (u32 k = 0; k < DEPTH; ++k) {
+      wanted[k] = first + k * args.step < args.count;
+      const u32 position = wanted[k] ? first + k * args.step : first;
+      const u64 dst_slot = slot_at(args.dst, position), src_slot = slot_at(args.src, position);
+      from[k] = address_of(args, src, src_column, src_slot);
+      to[k] = address_of(args, dst, dst_column, dst_slot);
+      const bool valid = (dst_slot < args.dst.slots) & (src_slot < args.src.slots);
+      if (STAGED) {
+        // The copy engine cannot skip a row, so it is given the bytes that are there already.
+        from[k] = valid ? from[k] : to[k];
+        to[k] = reinterpret_cast<UNIT*>(args.staging + staged_column + position * plane_width);
+      } else {
+        wanted[k] &= valid;
+      }
+      any_wanted |= wanted[k];
+    }
+    // This keeps the compiler from moving an index's load behind a row's. A wave's loads return in
+    // order, so it would wait for the link, and the next row's load with it.
+    if (!any_wanted) continue;
+
     UNIT values[DEPTH];
-    u32 loaded = 0;
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
-      if (first + k * step >= args.count) break;
-      if (slots[k] < args.src.slots) {
-        values[k] = knob_load(address_of(args, src, src_column, slots[k]));
-        loaded |= 1u << k;
-      } else if (column == 0) {
-        *args.src.fault = slots[k];
-      }
+      if (wanted[k]) values[k] = knob_load(from[k]);
     }
+#pragma unroll
+    for (u32 k = 0; k < DEPTH; ++k) {
+      if (wanted[k]) ls::store_once(to[k], values[k]);
+    }
+  }
+}
 
-#if STAGED
-    u8* const plane = args.staging + strand.plane_start * args.count + strand.plane_offset + column * sizeof(UNIT);
-    const u64 plane_width = strand.plane_width;
-#pragma unroll
-    for (u32 k = 0; k < DEPTH; ++k) {
-      const u64 position = first + k * step;
-      if (position >= args.count) break;
-      // The copy engine cannot skip a row, so it is given the bytes that are there already.
-      if (!(loaded >> k & 1)) values[k] = *address_of(args, strand.dst, dst_column, slot_at(args.dst, position));
-      *reinterpret_cast<UNIT*>(plane + position * plane_width) = values[k];
+LS_KERNEL(copy_rows, Args, 1024) {
+  report_bad_indices(args.dst, args.count);
+  report_bad_indices(args.src, args.count);
+
+  for (u64 item = ls::grid_thread(); item < args.items; item += ls::grid_threads()) {
+    if (args.columns_across) {
+      // A sweep starts on a line, so that no wave's read straddles two without need.
+      const u64 first = item / args.columns_across;
+      const u64 column = args.first_column / LINE_COLUMNS * LINE_COLUMNS + item % args.columns_across;
+      if (column < args.first_column || column >= args.end_column) continue;
+      const Strand& strand = strand_of(args, column);
+      copy_column(args, strand, column - strand.first_column, first);
+    } else {
+      const Strand& strand = strand_of(args, args.first_column + item / args.step);
+      const u64 within = item - (strand.first_column - args.first_column) * args.step;
+      copy_column(args, strand, within % strand.columns, within / strand.columns);
     }
-#else
-    const Place dst = strand.dst;
-#pragma unroll
-    for (u32 k = 0; k < DEPTH; ++k) slots[k] = loaded >> k & 1 ? slot_at(args.dst, first + k * step) : 0;
-#pragma unroll
-    for (u32 k = 0; k < DEPTH; ++k) {
-      if (!(loaded >> k & 1)) continue;
-      if (slots[k] < args.dst.slots) {
-#if KNOB_STORE
-        *address_of(args, dst, dst_column, slots[k]) = values[k];
-#else
-        ls::store_once(address_of(args, dst, dst_column, slots[k]), values[k]);
-#endif
-      } else if (column == 0) {
-        *args.dst.fault = slots[k];
-      }
-    }
-#endif
   }
 }

@@ -1,5 +1,6 @@
 //! Lists of slots, wherever they live.
 
+use longshore_runtime::internal::before_host_reads;
 use longshore_runtime::{Buffer, Error, MemoryKind, Result, Stream};
 
 /// `i32` or `i64`.
@@ -157,7 +158,7 @@ impl Indices<'_> {
         let start = match &self.memory {
             Memory::Slice(bytes) => bytes.as_ptr(),
             Memory::Buffer(buffer) => match buffer.host_pointer() {
-                Some(start) => start.cast_const(),
+                Some(start) => before_host_reads(stream, buffer).map(|()| start.cast_const())?,
                 None => {
                     fetched = stream.read(buffer).map_err(|cause| Error::invalid(name, cause))?;
                     fetched.as_ptr()

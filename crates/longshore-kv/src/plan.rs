@@ -41,7 +41,17 @@ pub(crate) fn block_quota(argument: Option<u32>, device: &Properties) -> Result<
 /// Writes that fill the link back up into the GPU's memory system and stall the model, which reads
 /// do not. So an outward kernel takes a quarter of the quota, and only a larger quota fills the link.
 pub(crate) fn kernel_blocks(quota: u32, direction: Direction) -> u32 {
-    if direction == Direction::Outward { quota.div_ceil(knob("OUT_DIV", 4) as u32) } else { quota }
+    knob("BLOCKS", if direction == Direction::Outward { quota.div_ceil(4) } else { quota }.into()) as u32
+}
+
+/// How many threads share one column, each taking every so-manieth of `count` indices.
+///
+/// A thread that takes more indices looks up its column less often, but the last to finish then
+/// leaves the others idle for longer. So it takes at least `depth`, and more only while each of the
+/// `threads` still gets many turns.
+pub(crate) fn index_step(count: u64, columns: u64, threads: u64, depth: u64) -> u64 {
+    let batches = columns.saturating_mul(count) / (threads * depth * knob("TURNS", 8));
+    count.div_ceil(depth << batches.clamp(1, knob("BATCHES", 8)).ilog2())
 }
 
 /// Whether the copy engine should carry a save of `bytes` that would take it `copies` copies.

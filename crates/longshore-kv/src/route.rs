@@ -3,12 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::{Buffer, Device, Error, MemoryKind, Result, Stream};
+use longshore_runtime::internal::{before_host_reads, pieces};
+use longshore_runtime::{Buffer, Coherence, Device, Error, MemoryKind, Result, Stream};
 
 use crate::gpu::GpuRoute;
 use crate::strand::{Strand, strands};
 use crate::transfer::{Transfer, Unasked};
 use crate::{Indices, Rows, cpu};
+
+/// The kernel counts positions in 32 bits, and looks a little past the end.
+const MAX_INDICES: usize = 1 << 30;
 
 /// One buffer's rows on their way to another's.
 pub(crate) struct Pair<'a> {
@@ -89,6 +93,12 @@ impl Route {
         if dst.len() != src.len() {
             return Err(Error::invalid(names[0], format!("there are {}, but {} {}", dst.len(), src.len(), names[1])));
         }
+        if dst.len() > MAX_INDICES {
+            return Err(Error::invalid(
+                names[0],
+                format!("there are {}, but one call takes {MAX_INDICES} at most", dst.len()),
+            ));
+        }
         let slot_bytes: u64 = request.layers.iter().flat_map(|range| &self.layer_bytes[range.clone()]).sum();
         let bytes = slot_bytes.saturating_mul(dst.len() as u64);
         if let Some(side) = self.slots.iter().position(|&slots| slots == 0).filter(|_| !dst.is_empty()) {
@@ -118,6 +128,10 @@ impl Route {
             // The stream's earlier work may still be writing what the CPU is about to read.
             stream.synchronize()?;
         }
+        let mut sources = self.legs.iter().map(|leg| &leg.buffers[1]);
+        if let Some(source) = sources.find(|source| source.coherence() == Coherence::NonCoherent) {
+            before_host_reads(stream, source)?;
+        }
         let read = |side: usize| request.indices[side].read(self.index_names[side], self.slots[side], stream);
         let (dst, src) = (read(0)?, read(1)?);
         let chosen = |leg: &&Leg| request.layers.iter().any(|range| range.contains(&leg.layer));
@@ -142,7 +156,7 @@ impl Pair<'_> {
             return Err(Error::invalid(dst_name, "it has a stride of 0, so its bytes cannot be written separately"));
         }
         for (rows, name) in [(dst, dst_name), (src, src_name)] {
-            longshore_runtime::internal::pieces(&rows.buffer, device).map_err(|cause| Error::invalid(name, cause))?;
+            pieces(&rows.buffer, device).map_err(|cause| Error::invalid(name, cause))?;
         }
         Ok(())
     }

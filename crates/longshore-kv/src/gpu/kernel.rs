@@ -10,7 +10,7 @@ use longshore_runtime::{Device, Kernel, Launch, Result, Source, Stream};
 use parking_lot::Mutex;
 
 use super::table::Table;
-use crate::knob;
+use crate::{knob, plan};
 
 /// What the kernel is specialised for. Sizes and strides are not, so a new shape compiles nothing.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ impl Variant {
             .define("UNIT", unit)
             .define("DEPTH", knob("DEPTH", 4))
             .define("LINE_BYTES", knob("LINE", 256))
-            .define("KNOB_LOAD", if self.unit == 16 { knob("LOAD", 1) } else { 0 })
+            .define("KNOB_LOAD", if self.unit == 16 { knob("LOAD", 3) } else { 0 })
             .define("KNOB_STORE", knob("STORE", 0))
             .define("GENERAL", u8::from(self.general))
             .define("STAGED", u8::from(self.staged))
@@ -48,17 +48,17 @@ pub(super) struct IndexList {
 #[repr(C)]
 pub(super) struct Args {
     strands: u64,
-    strand_count: u64,
     pieces: u64,
-    piece_count: u64,
+    staging: u64,
     lists: [IndexList; 2],
-    count: u64,
     first_column: u64,
     end_column: u64,
+    columns_across: u64,
     items: u64,
-    sweep_columns: u64,
-    sweep_slots: u64,
-    staging: u64,
+    strand_count: u32,
+    piece_count: u32,
+    count: u32,
+    step: u32,
 }
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ struct Kernels(Mutex<HashMap<(Variant, [u64; 4]), Arc<Kernel<Args>>>>);
 
 pub(super) fn load(device: Device, variant: Variant) -> Result<Arc<Kernel<Args>>> {
     let kernels = &state::<Kernels>(device).0;
-    let key = (variant, [knob("DEPTH", 4), knob("LINE", 256), knob("LOAD", 1), knob("STORE", 0)]);
+    let key = (variant, [knob("DEPTH", 4), knob("LINE", 256), knob("LOAD", 3), knob("STORE", 0)]);
     if let Some(kernel) = kernels.lock().get(&key) {
         return Ok(kernel.clone());
     }
@@ -110,29 +110,28 @@ impl Launcher<'_> {
             if span.strands == 0 {
                 continue;
             }
-            let (line, sweeps) = (knob("LINE", 256) / variant.unit, count.div_ceil(depth));
-            let Range { start, end } = span.columns;
-            // Sweeps are padded to whole lines, so that no wave's read straddles one without need.
-            let (sweep_columns, sweep_slots, items) = if class.interleaved && end - start >= line {
-                let columns = end.next_multiple_of(line) - start / line * line;
-                (columns, 0, columns * sweeps)
-            } else {
-                let slots = if sweeps > line { sweeps.next_multiple_of(line) } else { sweeps };
-                (0, slots, (end - start) * slots)
-            };
+            let (line, Range { start, end }) = (knob("LINE", 256) / variant.unit, span.columns);
+            let across = class.interleaved && end - start >= line;
+            let columns = if across { end.next_multiple_of(line) - start / line * line } else { end - start };
+            let mut step = plan::index_step(count, columns, u64::from(blocks) * u64::from(threads), depth);
+            if !across && step > line {
+                // Then each strand's share of the threads starts on a line too.
+                step = step.next_multiple_of(line);
+            }
+            let items = columns * step;
             let arguments = Args {
                 strands: self.table_address + span.offset as u64,
-                strand_count: span.strands as u64,
                 pieces: self.table_address,
-                piece_count: self.table.shifts as u64,
+                staging: staging.unwrap_or(0),
                 lists: self.lists.map(skip),
-                count,
                 first_column: start,
                 end_column: end,
+                columns_across: if across { columns } else { 0 },
                 items,
-                sweep_columns,
-                sweep_slots,
-                staging: staging.unwrap_or(0),
+                strand_count: span.strands as u32,
+                piece_count: self.table.shifts as u32,
+                count: count as u32,
+                step: step as u32,
             };
             let launch = Launch::new(items.div_ceil(threads.into()).min(blocks.into()), threads);
             // SAFETY: the strands' rows lie in their buffers, the kernel checks each index before it
