@@ -27,6 +27,14 @@ pub fn load_driver(vendor: Vendor) -> Result<Box<dyn Driver>> {
     })
 }
 
+/// Whether anything in this process has started a vendor's driver. It loads and starts nothing.
+pub fn is_running(vendor: Vendor) -> bool {
+    match vendor {
+        Vendor::Nvidia => cuda::Cuda::is_running(),
+        Vendor::Amd => hip::Hip::is_running(),
+    }
+}
+
 /// Loads a vendor's run-time compiler; given a driver's version, one whose code that driver runs.
 pub fn load_compiler(vendor: Vendor, driver: Option<Version>) -> Result<Box<dyn Compiler>> {
     Ok(match vendor {

@@ -26,6 +26,11 @@ impl Library {
         Some(Self { handle: Box::leak(Box::new(handle)) })
     }
 
+    /// The copies of `stem` that the process has loaded already.
+    pub fn loaded(stem: &str) -> impl Iterator<Item = Self> {
+        loaded_copies(stem).into_iter().filter_map(Self::open)
+    }
+
     /// The copies of `stem` (`libnvrtc.so`) in order of preference: those that the process has
     /// loaded already, as torch's; then each major version in the loader's path and in `folders`.
     pub fn candidates(stem: &str, majors: &[u32], folders: Vec<PathBuf>) -> impl Iterator<Item = Self> {

@@ -8,20 +8,23 @@ mod torch;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use longshore::{Device, MemoryKind};
+use longshore_runtime::internal::running_platforms;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::OrRaise;
 
-/// Which memory `array` lies in: "host", "pinned", "device" or "managed".
+/// Which memory `array` lies in: "host", "pinned", "device" or "managed". Asking starts no GPU.
 #[pyfunction]
 fn memory_kind(array: &Bound<'_, PyAny>) -> PyResult<String> {
-    let py = array.py();
     let array = Array::new(&"array", array)?;
-    let device = torch::device_for(py, [&array], None)?;
-    let kind = match array.gpu {
-        Some(_) if array.is_empty() => longshore::MemoryKind::Device,
-        _ => device.pointer(array.address).or_raise()?.kind,
+    // Host memory may have been pinned by any library, and torch need not know.
+    let running = || running_platforms().next().map(|platform| Device::gpu(platform.vendor(), 0));
+    let kind = match array.gpu.map(Ok).or_else(running).transpose().or_raise()? {
+        Some(_) if array.gpu.is_some() && array.is_empty() => MemoryKind::Device,
+        Some(gpu) => gpu.pointer(array.address).or_raise()?.kind,
+        None => MemoryKind::Host,
     };
     Ok(kind.to_string())
 }

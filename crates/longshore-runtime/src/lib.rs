@@ -48,7 +48,7 @@ pub mod internal {
     pub use crate::device::state;
     pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch, shared};
     pub use crate::parallel::parallel;
-    pub use crate::platform::started_platforms;
+    pub use crate::platform::running_platforms;
     pub use crate::release::before_host_reads;
     pub use crate::retire::release_finished;
     pub use crate::settings::setting;

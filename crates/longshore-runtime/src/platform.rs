@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use longshore_driver::{Compiler, Driver, load_compiler, load_driver};
+use longshore_driver::{Compiler, Driver, is_running, load_compiler, load_driver};
 use parking_lot::Mutex;
 
 use crate::device::Shared;
@@ -102,9 +102,11 @@ pub(crate) fn compiler(vendor: Vendor) -> Result<&'static dyn Compiler> {
     COMPILERS[vendor as usize].get_or_make(load).map(AsRef::as_ref)
 }
 
-/// The platforms that have been started, without starting any.
-pub fn started_platforms() -> impl Iterator<Item = &'static Platform> {
-    PLATFORMS.iter().filter_map(|slot| slot.0.get()).filter(|_| check_not_forked().is_ok())
+/// The platforms whose driver anything in this process has started: those that can have memory.
+pub fn running_platforms() -> impl Iterator<Item = &'static Platform> {
+    let running =
+        Vendor::ALL.iter().filter(|&&vendor| PLATFORMS[vendor as usize].0.get().is_some() || is_running(vendor));
+    running.filter_map(|&vendor| Platform::get(vendor).ok())
 }
 
 static FORKED: AtomicBool = AtomicBool::new(false);

@@ -136,7 +136,7 @@ impl Stream {
     }
 
     /// Keeps `things` from being dropped before the work so far has ended. While a graph is being
-    /// captured they are kept for good, since nobody tells us when it has run for the last time.
+    /// captured they are kept for good, since it may be replayed at any time.
     pub fn hold(&self, things: impl Send + 'static) -> Result<()> {
         if self.device.is_cpu() {
             return Ok(());

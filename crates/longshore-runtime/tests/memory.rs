@@ -1,10 +1,14 @@
 //! Buffers, copies and streams, on every device.
 
+mod common;
+
 use std::sync::Arc;
 
+use common::{Checksum, alone};
 use longshore_runtime::internal::registered;
-use longshore_runtime::{Buffer, Device, Error, EventOptions, Stream};
+use longshore_runtime::{ArgumentHint, Buffer, Device, Error, EventOptions, Stream};
 use longshore_testing::{all_gpus, devices, gpu, on_device};
+use longshore_virtual_gpu::VirtualGpu;
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|i| (i % 251) as u8).collect()
@@ -75,6 +79,42 @@ fn foreign_memory_is_held_until_the_work_ends_and_no_longer() {
     assert!(Arc::strong_count(&owner) == 2 || stream.is_idle().unwrap());
     gpu.synchronize().unwrap();
     assert_eq!(Arc::strong_count(&owner), 1);
+}
+
+#[test]
+fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
+    let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[], || {
+        let (stream, out) = (Stream::new(gpu).unwrap(), gpu.allocate(4096).unwrap());
+        let (own, registered) = (on_device(&stream, &pattern(4096)), gpu.allocate_registered(4096).unwrap());
+        let paused = rig.pause();
+        stream.copy(&registered, &own).unwrap();
+        stream.copy(&out, &registered).unwrap();
+        let before = rig.live();
+        drop((own, registered));
+        assert_eq!(rig.live(), before);
+
+        drop(paused);
+        assert!(stream.read::<u8>(&out).unwrap() == pattern(4096));
+        gpu.synchronize().unwrap();
+        assert_eq!((rig.live().device, rig.live().registrations), (before.device - 1, before.registrations - 1));
+    });
+}
+
+#[test]
+fn dropping_what_a_kernel_uses_waits_for_it() {
+    let Some(gpu) = gpu() else { return };
+    let stream = Stream::new(gpu).unwrap();
+    let kernel = Checksum::<511>::new(gpu).unwrap();
+    let [out, kept] = [8; 2].map(|len| gpu.allocate(len).unwrap());
+    let launch_many =
+        |out: &Buffer| (0..200).for_each(|_| _ = kernel.launch(&stream, ArgumentHint::None, out, 0).unwrap());
+    launch_many(&out);
+    drop(out);
+    assert!(stream.is_idle().unwrap());
+    launch_many(&kept);
+    drop(kernel);
+    assert!(stream.is_idle().unwrap());
 }
 
 #[test]

@@ -4,36 +4,9 @@ mod common;
 
 use common::{Checksum, alone, checksums, is_hip_5, zeros};
 use longshore_runtime::internal::{pinned_scratch, registered, scratch, shared};
-use longshore_runtime::{ArgumentHint, Device, Error, Result, Sampler, SamplerOptions, Stream};
+use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
 use longshore_testing::{gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
-
-/// Frees the scratch memory, as running out does, so that the next call has to allocate.
-fn run_out(gpu: Device) {
-    assert!(matches!(gpu.allocate(1 << 50), Err(Error::OutOfMemory(_))));
-    gpu.synchronize().unwrap();
-}
-
-/// Returns how many allocations `call` makes.
-fn fail_each<T>(rig: VirtualGpu, gpu: Device, call: impl Fn() -> Result<T>) -> u64 {
-    // HIP keeps some things from a first call for good.
-    drop(call().unwrap());
-    for nth in 1.. {
-        gpu.synchronize().unwrap();
-        run_out(gpu);
-        let before = rig.live();
-        rig.fail_allocation(nth);
-        let result = call();
-        if !rig.disarm() {
-            assert!(result.is_ok());
-            return nth - 1;
-        }
-        assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {nth}: {:?}", result.err());
-        assert_eq!(rig.live(), before, "allocation {nth}");
-        drop(call().unwrap());
-    }
-    unreachable!()
-}
 
 fn on_the_rig(test: impl FnOnce(VirtualGpu, Device)) {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
@@ -44,13 +17,13 @@ fn on_the_rig(test: impl FnOnce(VirtualGpu, Device)) {
 fn memory_and_samplers() {
     on_the_rig(|rig, gpu| {
         for allocate in [Device::allocate, Device::allocate_pinned, Device::allocate_registered] {
-            assert!(fail_each(rig, gpu, || allocate(gpu, 1 << 16)) >= 1);
+            assert!(rig.fail_each_allocation(gpu, || allocate(gpu, 1 << 16)) >= 1);
         }
         let name = format!("out of memory {}", std::process::id());
-        assert!(fail_each(rig, gpu, || gpu.open_shared(&name, 1 << 16, "")) >= 1);
-        assert!(fail_each(rig, gpu, || Ok((scratch(gpu, 64)?, pinned_scratch(gpu, 64)?))) >= 2);
+        assert!(rig.fail_each_allocation(gpu, || gpu.open_shared(&name, 1 << 16, "")) >= 1);
+        assert!(rig.fail_each_allocation(gpu, || Ok((scratch(gpu, 64)?, pinned_scratch(gpu, 64)?))) >= 2);
         let stream = Stream::new(gpu).unwrap();
-        assert!(fail_each(rig, gpu, || Sampler::new(&stream, &[1.0; 64], 8, SamplerOptions::default())) >= 1);
+        assert!(rig.fail_each_allocation(gpu, || Sampler::new(&stream, &[1.0; 64], 8, SamplerOptions::default())) >= 1);
     });
 }
 
@@ -60,7 +33,7 @@ fn managed_memory() {
         if is_hip_5(gpu) {
             return skip("HIP 5.2 keeps a range of its own after this failure, and does not say where");
         }
-        assert!(fail_each(rig, gpu, || gpu.allocate_managed(1 << 16)) >= 1);
+        assert!(rig.fail_each_allocation(gpu, || gpu.allocate_managed(1 << 16)) >= 1);
     });
 }
 
@@ -68,8 +41,8 @@ fn managed_memory() {
 fn memory_that_is_pinned_in_pieces() {
     on_the_rig(|rig, gpu| {
         let name = format!("pieces {}", std::process::id());
-        assert!(fail_each(rig, gpu, || registered(gpu, "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
-        assert!(fail_each(rig, gpu, || shared(gpu, &name, "", "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+        assert!(rig.fail_each_allocation(gpu, || registered(gpu, "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+        assert!(rig.fail_each_allocation(gpu, || shared(gpu, &name, "", "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
     });
 }
 
@@ -87,7 +60,7 @@ fn launches() {
                 assert_eq!(checksums(&stream, &out), [expected]);
                 Ok(())
             };
-            assert!(fail_each(rig, gpu, launch) >= allocations);
+            assert!(rig.fail_each_allocation(gpu, launch) >= allocations);
         }
     });
 }
@@ -95,8 +68,8 @@ fn launches() {
 #[test]
 fn kernels_streams_and_events() {
     on_the_rig(|rig, gpu| {
-        fail_each(rig, gpu, || Checksum::<512>::new(gpu));
-        fail_each(rig, gpu, || Stream::new(gpu)?.record()?.synchronize());
+        rig.fail_each_allocation(gpu, || Checksum::<512>::new(gpu));
+        rig.fail_each_allocation(gpu, || Stream::new(gpu)?.record()?.synchronize());
     });
 }
 
@@ -108,7 +81,7 @@ fn asking_for_too_much_leaves_the_gpu_usable() {
         let out = zeros(&stream, 3);
         let launch = |n| {
             let expected = kernel.launch(&stream, ArgumentHint::ForceGlobal, &out, n).unwrap();
-            run_out(gpu);
+            assert!(matches!(gpu.allocate(1 << 50), Err(Error::OutOfMemory(_))));
             expected
         };
         let expected = [0, 1, 2].map(launch);

@@ -89,7 +89,7 @@ fn largest_error(gpu: Device, [width, height]: [usize; 2], options: SamplerOptio
 const SIZES: [[usize; 2]; 5] = [[1, 1], [7, 1], [1, 6], [5, 3], [64, 33]];
 
 #[test]
-fn samplers_compile_with_and_without_texture_hardware() {
+fn samplers_compile_for_every_architecture() {
     compile_everywhere::<Args>(&source());
 }
 

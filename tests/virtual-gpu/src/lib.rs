@@ -3,6 +3,8 @@
 //! Failing, counting and pausing act on the whole process, so a test that uses them must be the only
 //! one running in it: see [`longshore_testing::child`].
 
+mod exhaust;
+
 use libloading::os::unix::Library;
 
 /// Shows that this process runs on the virtual GPU.

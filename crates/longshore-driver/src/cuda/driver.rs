@@ -55,6 +55,12 @@ impl Cuda {
         if count == 0 { Err(no_device()) } else { Ok(this) }
     }
 
+    pub fn is_running() -> bool {
+        let mut loaded = Library::loaded("libcuda.so").filter_map(|library| Functions::bind(&library, INSTALL).ok());
+        // SAFETY: the call writes to a local, and before `cuInit` it only fails.
+        loaded.any(|sys| unsafe { (sys.cuDeviceGetCount)(&mut 0) } == 0)
+    }
+
     #[inline]
     pub(super) fn check(&self, call: &'static str, code: c_int) -> Result<()> {
         if code == 0 { Ok(()) } else { Err(self.error(call, code)) }

@@ -47,11 +47,15 @@ impl Hip {
             let problem = format!("AMD's driver is too old: it has HIP {}, not {OLDEST}", this.version);
             return Err(Error::missing(problem, INSTALL));
         }
-        // No version is named, so only the copy that HIP itself has loaded is found.
-        this.hsa = Library::candidates("libhsa-runtime64.so", &[], Vec::new())
-            .find_map(|library| HsaFunctions::bind(&library, INSTALL).ok());
+        this.hsa = loaded_hsa();
         this.device_count = count as u32;
         if count == 0 { Err(no_device()) } else { Ok(this) }
+    }
+
+    /// HSA is asked, since any call to HIP would start it.
+    pub fn is_running() -> bool {
+        // Any address but null will do.
+        loaded_hsa().is_some_and(|hsa| pointer_info(&hsa, 1).is_some())
     }
 
     #[inline]
@@ -92,11 +96,7 @@ impl Hip {
 
     fn ask_hsa(&self, address: u64) -> Option<(&HsaFunctions, hsa_amd_pointer_info_t)> {
         let hsa = self.hsa.as_ref()?;
-        let mut info =
-            hsa_amd_pointer_info_t { size: size_of::<hsa_amd_pointer_info_t>() as u32, ..Default::default() };
-        // SAFETY: HSA writes at most `info.size` bytes, and takes null for the list of agents.
-        let code = unsafe { (hsa.hsa_amd_pointer_info)(address, &mut info, null(), null_mut(), null_mut()) };
-        (code == 0).then_some((hsa, info))
+        Some((hsa, pointer_info(hsa, address)?))
     }
 
     /// `likely` is tried first, since the partitions of one card are all plugged in at one place.
@@ -116,6 +116,19 @@ impl Hip {
         let is_there = |&ordinal: &u32| self.pci_address(ordinal).is_ok_and(|address| address.starts_with(&slot));
         Owner::Gpu(likely.into_iter().chain(0..self.device_count).find(is_there))
     }
+}
+
+/// The copy that HIP itself has loaded.
+fn loaded_hsa() -> Option<HsaFunctions> {
+    Library::loaded("libhsa-runtime64.so").find_map(|library| HsaFunctions::bind(&library, INSTALL).ok())
+}
+
+fn pointer_info(hsa: &HsaFunctions, address: u64) -> Option<hsa_amd_pointer_info_t> {
+    let mut info = hsa_amd_pointer_info_t { size: size_of::<hsa_amd_pointer_info_t>() as u32, ..Default::default() };
+    // SAFETY: HSA writes at most `info.size` bytes, and takes null for the list of agents. Before it
+    // has started, it only fails.
+    let code = unsafe { (hsa.hsa_amd_pointer_info)(address, &mut info, null(), null_mut(), null_mut()) };
+    (code == 0).then_some(info)
 }
 
 impl Driver for Hip {

@@ -1,0 +1,34 @@
+//! Running out of memory at every point of a call.
+
+use longshore_runtime::{Device, Error, Result};
+
+use crate::VirtualGpu;
+
+impl VirtualGpu {
+    /// Fails each of `call`'s allocations in turn, and returns how many it makes. Each failure must
+    /// be reported as one, leave nothing alive, and let the next call work.
+    pub fn fail_each_allocation<T>(self, gpu: Device, call: impl Fn() -> Result<T>) -> u64 {
+        // HIP and the operators keep some things from a first call for good.
+        drop(call().unwrap());
+        let mut nth = 1;
+        loop {
+            // Running out frees the scratch memory, so that the call has to allocate its own.
+            gpu.synchronize().unwrap();
+            assert!(matches!(gpu.allocate(1 << 50), Err(Error::OutOfMemory(_))));
+            let before = self.live();
+
+            self.fail_allocation(nth);
+            let result = call();
+            if !self.disarm() {
+                assert!(result.is_ok());
+                return nth - 1;
+            }
+            assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {nth}: {:?}", result.err());
+            // Work that the call had already queued keeps its memory until it ends.
+            gpu.synchronize().unwrap();
+            assert_eq!(self.live(), before, "allocation {nth}");
+            drop(call().unwrap());
+            nth += 1;
+        }
+    }
+}
