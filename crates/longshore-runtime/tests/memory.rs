@@ -70,15 +70,18 @@ fn wrong_sizes_are_refused() {
 #[test]
 fn foreign_memory_is_held_until_the_work_ends_and_no_longer() {
     let Some(gpu) = gpu() else { return };
-    let (stream, owner) = (Stream::new(gpu).unwrap(), Arc::new(()));
-    let memory = gpu.allocate(64).unwrap();
-    // SAFETY: `memory` outlives the work.
-    let foreign = unsafe { Buffer::from_raw(gpu, memory.address(), 64, owner.clone()) }.unwrap();
-    stream.fill(&foreign, 1).unwrap();
-    drop(foreign);
-    assert!(Arc::strong_count(&owner) == 2 || stream.is_idle().unwrap());
-    gpu.synchronize().unwrap();
-    assert_eq!(Arc::strong_count(&owner), 1);
+    // Another thread's call might be the one that drops the owner, a moment later.
+    alone(&[], || {
+        let (stream, owner) = (Stream::new(gpu).unwrap(), Arc::new(()));
+        let memory = gpu.allocate(64).unwrap();
+        // SAFETY: `memory` outlives the work.
+        let foreign = unsafe { Buffer::from_raw(gpu, memory.address(), 64, owner.clone()) }.unwrap();
+        stream.fill(&foreign, 1).unwrap();
+        drop(foreign);
+        assert!(Arc::strong_count(&owner) == 2 || stream.is_idle().unwrap());
+        gpu.synchronize().unwrap();
+        assert_eq!(Arc::strong_count(&owner), 1);
+    });
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn main() -> Result<()> {
     bench.by_value::<2>()?;
     bench.by_value::<63>()?;
     bench.pointers()?;
-    println!("\n{:<36}{:>10}{:>11}{:>10}{:>10}", "", "waiting", "longshore", "speed-up", "floor");
+    println!("\n{:<36}{:>10}{:>11}{:>10}", "", "waiting", "longshore", "speed-up");
     bench.through_global_memory::<8>()?;
     bench.through_global_memory::<512>()?;
     bench.through_global_memory::<4096>()?;
@@ -98,8 +98,7 @@ impl Bench {
     }
 
     /// The time from the first launch to an idle GPU, beside launches that share one slot and so
-    /// must each wait for the last, as Kokkos's do. The floor is those same calls with the wait left
-    /// out, which is right only because the arguments never change.
+    /// must each wait for the last, as Kokkos's do.
     fn through_global_memory<const WORDS: usize>(&self) -> Result<()> {
         let (kernel, bytes) = (Kernel::compile(self.gpu, &source(WORDS, false))?, WORDS * 8);
         let function = self.raw_function::<u64>(&source(WORDS, true))?;
@@ -114,11 +113,9 @@ impl Bench {
                 }
             })
         };
-        // SAFETY: the slot and its staging copy have the arguments' size, and always get the same bytes.
-        let raw = |wait: bool| unsafe {
-            if wait {
-                self.raw.synchronize(stream);
-            }
+        // SAFETY: the slot and its staging copy have the arguments' size, and are idle when written.
+        let waiting = || unsafe {
+            self.raw.synchronize(stream);
             staging.copy_from_nonoverlapping(arguments.as_ptr().cast(), bytes);
             self.raw.copy_in(slot, staging as u64, bytes, stream);
             self.raw.launch(function, stream, &slot);
@@ -126,10 +123,10 @@ impl Bench {
         let launch = Launch::new(1, 1).arguments(ArgumentHint::ForceGlobal);
         // SAFETY: the kernel touches only the sum.
         let ours = || unsafe { kernel.launch(&self.stream, launch, &arguments) }.unwrap();
-        let [waiting, ours, floor] = self.medians([&|| time(&|| raw(true)), &|| time(&ours), &|| time(&|| raw(false))]);
-        self.check_sum(3 * STREAM)?;
+        let [waiting, ours] = self.medians([&|| time(&waiting), &|| time(&ours)]);
+        self.check_sum(2 * STREAM)?;
         let name = format!("through global memory, {bytes} B");
-        println!("{name:<36}{waiting:>10.2}{ours:>11.2}{:>9.2}x{floor:>10.2}", waiting / ours);
+        println!("{name:<36}{waiting:>10.2}{ours:>11.2}{:>9.2}x", waiting / ours);
         Ok(())
     }
 
