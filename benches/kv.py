@@ -7,18 +7,16 @@ Indices lie as in SGLang: on the GPU, except a save's host indices. Without --sg
 """
 
 import argparse
-import collections
 import statistics
 from pathlib import Path
 
 import torch
 from kv_cases import BULK_TOKENS, CASES, POOL_TOKENS, Case
-from kv_timing import Model, Work, event, in_turns, wall_seconds
+from kv_timing import Link, Model, Tables, Work, event, in_turns, wall_seconds
 from peers import sglang
 
 from longshore import kv
 
-GIB = 1 << 30
 SMALL_TOKENS = 64
 LARGER_QUOTA = 8
 
@@ -28,23 +26,17 @@ class Bench:
         most = max(case.token_bytes for case in CASES) * POOL_TOKENS
         self.memory = torch.randint(0, 256, (most,), dtype=torch.uint8, device="cuda")
         self.pinned = torch.empty(most, dtype=torch.uint8, pin_memory=True).copy_(self.memory)
-        self.scratch = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        self.link = Link()
         self.kernels = peer_folder and sglang.Kernels(peer_folder, {case.row_bytes for case in CASES})
         self.models = Model.decode_and_prefill()
-        self.tables: dict[str, dict[str, dict[str, str]]] = collections.defaultdict(dict)
-
-    def link_in(self) -> None:
-        self.scratch.copy_(self.pinned[:GIB], non_blocking=True)
-
-    def link_out(self) -> None:
-        self.pinned[:GIB].copy_(self.scratch, non_blocking=True)
+        self.tables = Tables()
 
     def run(self, case: Case, layout: str) -> None:
         with Contest(self, case, layout) as contest:
             contest.check()
             loads, saves = contest.loads(BULK_TOKENS), contest.saves()
-            link = self.rates(f"Bulk load, {layout}", case, self.link_in, loads)
-            self.rates(f"Bulk save, {layout}", case, self.link_out, saves)
+            link = self.rates(f"Bulk load, {layout}", case, self.link.inward, loads)
+            self.rates(f"Bulk save, {layout}", case, self.link.outward, saves)
             if layout == "layer_first":
                 return
             self.tables["Bulk load, page_first"][case.name]["first layer"] = f"{contest.first_layer_share():.3f}"
@@ -64,18 +56,11 @@ class Bench:
     def rates(self, table: str, case: Case, link: Work, rivals: dict[str, Work]) -> float:
         """Notes each rival's rate and its share of the link's, which is returned."""
         seconds = in_turns({"link": link, **rivals}, 5)
-        link_rate = GIB / seconds.pop("link")
+        link_rate = Link.BYTES / seconds.pop("link")
         rates = {name: BULK_TOKENS * case.token_bytes / time for name, time in seconds.items()}
         cells = {name: f"{rate / 1e9:.1f} ({rate / link_rate:.3f})" for name, rate in rates.items()}
         self.tables[table][case.name] = {"link GB/s": f"{link_rate / 1e9:.1f}", **cells}
         return link_rate
-
-    def print(self) -> None:
-        for title, rows in self.tables.items():
-            columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-            print(f"\n{title}\n\n| case | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-            for name, cells in rows.items():
-                print(f"| {name} | {' | '.join(cells.get(column, '') for column in columns)} |")
 
 
 class Contest:
@@ -154,7 +139,7 @@ def main() -> None:
         for case in CASES:
             if not arguments.case or case.name in arguments.case:
                 bench.run(case, layout)
-    bench.print()
+    print(bench.tables)
 
 
 if __name__ == "__main__":

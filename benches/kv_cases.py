@@ -16,6 +16,7 @@ class Case(NamedTuple):
     buffers_per_layer: int
     row_bytes: int
     page_tokens: int
+    dtype: str
 
     @property
     def token_bytes(self) -> int:
@@ -29,7 +30,7 @@ class Case(NamedTuple):
 def _read() -> list[Case]:
     table = Path(__file__).parent.parent / "crates/longshore/src/command/bench/kv/cases.csv"
     rows = csv.DictReader(table.read_text().splitlines())
-    return [Case(row["name"], *(int(row[field]) for field in Case._fields[1:])) for row in rows]
+    return [Case(row["name"], *(int(row[field]) for field in Case._fields[1:-1]), row["dtype"]) for row in rows]
 
 
 CASES = _read()

@@ -1,5 +1,6 @@
 """Timing on a GPU. Rivals take turns, because the card's clock and the link both drift."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable
@@ -41,6 +42,37 @@ def in_turns(rivals: dict[str, Work], rounds: int, timer: Callable[[Work], float
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
+class Link:
+    """One large pinned copy each way."""
+
+    BYTES = 1 << 30
+
+    def __init__(self) -> None:
+        self._on_gpu = torch.randint(0, 256, (self.BYTES,), dtype=torch.uint8, device="cuda")
+        self._pinned = self._on_gpu.cpu().pin_memory()
+
+    def inward(self) -> None:
+        self._on_gpu.copy_(self._pinned, non_blocking=True)
+
+    def outward(self) -> None:
+        self._pinned.copy_(self._on_gpu, non_blocking=True)
+
+
+class Tables(collections.defaultdict):
+    """Cells by table, case and column, which print as Markdown."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: collections.defaultdict(dict))
+
+    def __str__(self) -> str:
+        lines = []
+        for title, rows in self.items():
+            columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+            lines += ["", title, "", f"| case | {' | '.join(columns)} |", "|" + "---|" * (len(columns) + 1)]
+            lines += [f"| {name} | {' | '.join(cells.get(c, '') for c in columns)} |" for name, cells in rows.items()]
+        return "\n".join(lines)
+
+
 class Model:
     """Matrix products of an 8B model's MLP, replayed as a graph for some tens of milliseconds."""
 
@@ -63,6 +95,8 @@ class Model:
 
     def seconds_beside(self, transfer: Work) -> float:
         """The model's time while `transfer` is repeated without a pause on another stream."""
+        with torch.cuda.stream(self._side):
+            transfer()
         start = event()
         for _ in range(self._replays):
             self._graph.replay()

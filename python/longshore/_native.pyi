@@ -19,6 +19,8 @@ class Transfer:
     @property
     def bytes(self) -> int: ...
     @property
+    def link_bytes(self) -> int | None: ...
+    @property
     def seconds(self) -> float | None: ...
 
 @final
@@ -37,6 +39,7 @@ class HostPool:
         page_slots: int,
         layout: str,
         block_quota: int | None,
+        packed: bool,
         name: str | None,
         progress: Callable[[int, int], None],
     ) -> HostPool: ...

@@ -51,6 +51,9 @@ class HostPool:
             each buffer by itself.
         block_quota: The most blocks that a transfer's kernel uses. The default is
             `LONGSHORE_BLOCK_QUOTA`, or else 4 on NVIDIA and 32 on AMD.
+        packed: Keeps bf16 rows in 12 bits a value, without loss, so that they cross the link faster.
+            Other rows, and those that are not aligned multiples of 128 bytes, stay plain. The pool
+            takes about as much memory as a plain one, and has no `host_layers`.
         name: Shares the pool with this user's other processes that give the same name, such as
             tensor-parallel ranks that hold the same MLA cache. The first creates it and later ones
             attach; one whose slots, layout, row shapes or dtypes differ is refused. A rank may load
@@ -65,7 +68,7 @@ class HostPool:
         page_slots: int = 1,
         layout: Literal["page_first", "layer_first"] = "page_first",
         block_quota: int | None = None,
-        *,
+        packed: bool = False,
         name: str | None = None,
     ) -> None:
         if not isinstance(layers, list | tuple):
@@ -75,8 +78,12 @@ class HostPool:
             raise TypeError(f"layout: expected a str, found {type(layout)}")
         if not isinstance(name, str | None):
             raise TypeError(f"name: expected a str or None, found {type(name)}")
-        self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, name, _PinningLog())
-        self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), int(slots), layers)
+        if not isinstance(packed, bool):
+            raise TypeError(f"packed: expected a bool, found {type(packed)}")
+        self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, packed, name, _PinningLog())
+        self._is_packed, self._host_layers = packed, []
+        if not packed:
+            self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), int(slots), layers)
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
@@ -95,7 +102,9 @@ class HostPool:
 
     @property
     def host_layers(self) -> list[Any]:
-        """The pool's contents, as strided views shaped like `layers`. Those that are kept outlive `close`."""
+        """A plain pool's contents, as strided views shaped like `layers`. Those that are kept outlive `close`."""
+        if self._is_packed:
+            raise ValueError("a packed pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
             raise ValueError("the pool is closed")
         return list(self._host_layers)

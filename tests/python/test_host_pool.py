@@ -1,6 +1,7 @@
 import gc
 import logging
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -67,6 +68,21 @@ def test_bf16_views_have_the_layers_type():
     assert pool.host_layers[0].dtype == torch.bfloat16 and torch.equal(pool.host_layers[0], cache)
 
 
+def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng):
+    bits = rng.uniform(1, 9, (3, 6, 2, 64)).astype(ml_dtypes.bfloat16).view(np.int16)
+    bits[0, 1, 0, :5] = [0, -(2**15), 1, 0x7F80, 0x7FC1]  # zeros, a denormal, infinity, a NaN with a payload
+    k, v, other = cache = [place(buffer) for buffer in bits]
+    bf16 = ml_dtypes.bfloat16 if place.name == "numpy" else torch.bfloat16
+    with kv.HostPool([(k.view(bf16), v.view(bf16)), other], slots=9, packed=True) as pool:
+        saved = pool.save(place(np.array([0, 1])), np.array([8, 3]))
+        pool.load(np.array([5, 4, 3]), place(np.array([8, 3, 0]))).synchronize()
+        assert (saved.bytes, saved.link_bytes) == (2 * 768, 2 * (4 * 97 + 256) + 32)
+        with pytest.raises(ValueError, match="a packed pool has no host_layers"):
+            _ = pool.host_layers
+    bits[:, [5, 4]], bits[:, 3] = bits[:, [0, 1]], 0
+    assert_array_equal([place.fetch(buffer) for buffer in cache], bits)
+
+
 def test_pinning_is_logged(caplog):
     with caplog.at_level(logging.INFO, "longshore"):
         kv.HostPool([np.zeros((1, 1 << 20), np.uint8)], slots=512).close()
@@ -83,6 +99,7 @@ def test_pinning_is_logged(caplog):
         (dict(layers=[np.broadcast_to(np.zeros(1), 4)]), ValueError, r"layers\[0\]: it is read-only"),
         (dict(layout="page_head"), ValueError, "layout: expected"),
         (dict(layout=None), TypeError, "layout: expected"),
+        (dict(packed="yes"), TypeError, "packed: expected a bool"),
         (dict(block_quota=0), ValueError, "block_quota: it must be at least 1"),
         (dict(page_slots=0), ValueError, "page_slots: it must be at least 1"),
         (dict(slots=-1), ValueError, "slots: it must be at least 1"),

@@ -91,7 +91,7 @@ def test_the_stubs_match_the_native_module(tmp_path):
     assert "Success" in python("-m", "mypy.stubtest", "longshore._native", *options)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kv.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/kv.md", "docs/packing.md"])
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text(), re.DOTALL)
     assert blocks

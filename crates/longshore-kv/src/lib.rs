@@ -7,13 +7,15 @@
 //!   for each direction; [`copy_rows`] makes one for the call.
 //! - The *planner* is pure. It groups layers into launches, and picks between the kernel and the
 //!   copy engine.
-//! - One kernel serves every direction, layout and width, within a quota of blocks.
+//! - One kernel serves every direction, layout and width, within a quota of blocks. Two more pack
+//!   and unpack bf16 on its way.
 //! - A call on a GPU never waits for it. The [`Transfer`] that comes back tells how it went.
 
 mod copy;
 mod cpu;
 mod gpu;
 mod indices;
+mod packing;
 mod plan;
 mod pool;
 mod pool_layout;
@@ -29,8 +31,3 @@ pub use pool::{HostPool, PoolOptions};
 pub use pool_layout::Layout;
 pub use rows::{RowLayout, Rows};
 pub use transfer::Transfer;
-
-#[doc(hidden)]
-pub fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(format!("KNOB_{name}")).map_or(default, |v| v.parse().unwrap())
-}

@@ -5,8 +5,6 @@ use std::ops::Range;
 use longshore_runtime::internal::setting;
 use longshore_runtime::{Error, Properties, Result};
 
-use crate::knob;
-
 const MIB: u64 = 1 << 20;
 
 /// Each of the two halves of staging memory.
@@ -36,12 +34,24 @@ pub(crate) fn block_quota(argument: Option<u32>, device: &Properties) -> Result<
     }
 }
 
-/// The blocks of a kernel that copies rows straight to where they belong.
+/// The most that one launch may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+/// The grid of a kernel that does or does not write over the link, and does or does not pack.
 ///
-/// Writes that fill the link back up into the GPU's memory system and stall the model, which reads
-/// do not. So an outward kernel takes a quarter of the quota, and only a larger quota fills the link.
-pub(crate) fn kernel_blocks(quota: u32, direction: Direction) -> u32 {
-    knob("BLOCKS", if direction == Direction::Outward { quota.div_ceil(4) } else { quota }.into()) as u32
+/// Writes beyond what the link takes back up into the GPU's memory system, and stall the model by a
+/// third or more; reads do not. So a kernel that writes to the host gets just the threads that fill
+/// the link at the default quota. Packing takes twice as many.
+pub(crate) fn grid(quota: u32, writes_to_host: bool, packs: bool) -> Grid {
+    match (writes_to_host, packs) {
+        (false, _) => Grid { blocks: quota, threads: 1024 },
+        (true, false) => Grid { blocks: quota.div_ceil(2), threads: 512 },
+        (true, true) => Grid { blocks: quota.div_ceil(2), threads: 1024 },
+    }
 }
 
 /// How many threads share one column, each taking every so-manieth of `count` indices.
@@ -50,8 +60,8 @@ pub(crate) fn kernel_blocks(quota: u32, direction: Direction) -> u32 {
 /// leaves the others idle for longer. So it takes at least `depth`, and more only while each of the
 /// `threads` still gets many turns.
 pub(crate) fn index_step(count: u64, columns: u64, threads: u64, depth: u64) -> u64 {
-    let batches = columns.saturating_mul(count) / (threads * depth * knob("TURNS", 8));
-    count.div_ceil(depth << batches.clamp(1, knob("BATCHES", 8)).ilog2())
+    let batches = columns.saturating_mul(count) / (threads * depth * 8);
+    count.div_ceil(depth << batches.clamp(1, 8).ilog2())
 }
 
 /// Whether the copy engine should carry a save of `bytes` that would take it `copies` copies.
@@ -59,29 +69,35 @@ pub(crate) fn index_step(count: u64, columns: u64, threads: u64, depth: u64) -> 
 /// It barely disturbs the model, but each copy has a fixed cost, and so has the gather before them.
 /// Loads never use it: it would make the model's own small copies queue behind them.
 pub(crate) fn prefers_copy_engine(bytes: u64, copies: u64) -> bool {
-    bytes >= MIB && bytes / copies >= knob("MIN_RUN", 128 << 10)
+    bytes >= MIB && bytes / copies >= 128 << 10
 }
 
 /// Cuts a staged save's `count` slots into chunks. The first are small, so that the copy engine starts
-/// early; a gather is several times faster than the copy before it, so they can double.
+/// early; they grow only so fast that a gather ends before the copy of the chunk before it.
 pub(crate) fn staging_chunks(count: usize, slot_bytes: u64) -> impl Iterator<Item = Range<usize>> {
-    let (mut start, mut bytes) = (0, knob("FIRST_CHUNK", 2 * MIB));
+    let (mut start, mut bytes) = (0, 2 * MIB);
     std::iter::from_fn(move || {
         let chunk = start..count.min(start + (bytes / slot_bytes).max(1) as usize);
-        (start, bytes) = (chunk.end, STAGING_BYTES.min(bytes * 2));
+        (start, bytes) = (chunk.end, STAGING_BYTES.min(bytes + bytes / 2));
         (!chunk.is_empty()).then_some(chunk)
     })
 }
 
 /// Cuts a load of `count` slots into groups of layers, each a launch that the model can wait for.
 ///
-/// The first is about a tenth, so that the model starts early. Later ones double, up to the size
-/// at which the pause between launches no longer shows and a slot's bytes make a long read.
-pub(crate) fn layer_groups(layers: &[Range<usize>], row_bytes: &[u64], count: u64) -> Vec<Range<usize>> {
-    let bytes = |layer: usize| row_bytes[layer].saturating_mul(count);
+/// The first is about a tenth, so that the model starts early. Later ones grow, up to the size
+/// at which the pause between launches no longer shows and a slot's bytes make a long read. A
+/// packed slot is read in three places, and so needs more.
+pub(crate) fn layer_groups(
+    layers: &[Range<usize>],
+    row_bytes: impl Fn(usize) -> u64,
+    count: u64,
+    unpacks: bool,
+) -> Vec<Range<usize>> {
+    let bytes = |layer: usize| row_bytes(layer).saturating_mul(count);
     let mut left = layers.iter().cloned().flatten().map(bytes).fold(0, u64::saturating_add);
-    let largest = (knob("MAX_GROUP", 64) * MIB).max(count.saturating_mul(knob("RUN", 4096)));
-    let mut budget = (left / knob("FIRST", 10)).clamp(knob("MIN_GROUP", 4) * MIB, largest);
+    let largest = (64 * MIB).max(count.saturating_mul(if unpacks { 32 << 10 } else { 4 << 10 }));
+    let mut budget = (left / 10).clamp(4 * MIB, largest);
     let mut groups = Vec::new();
     for range in layers {
         let (mut start, mut filled) = (range.start, 0u64);
@@ -89,7 +105,7 @@ pub(crate) fn layer_groups(layers: &[Range<usize>], row_bytes: &[u64], count: u6
             // A small remainder is not worth a launch of its own.
             if filled > 0 && filled.saturating_add(bytes(layer)) > budget && left > budget / 2 {
                 groups.push(start..layer);
-                (start, filled, budget) = (layer, 0, largest.min(budget.saturating_mul(knob("GROW", 2))));
+                (start, filled, budget) = (layer, 0, largest.min(budget.saturating_mul(4)));
             }
             (filled, left) = (filled.saturating_add(bytes(layer)), left.saturating_sub(bytes(layer)));
         }
@@ -105,14 +121,14 @@ mod tests {
 
     #[test]
     fn a_small_load_is_a_launch_or_two() {
-        assert_eq!(layer_groups(&[0..80], &[512; 80], 64), [0..80]);
-        assert_eq!(layer_groups(&[0..32], &[4096; 32], 64).len(), 2);
+        assert_eq!(layer_groups(&[0..80], |_| 512, 64, false), [0..80]);
+        assert_eq!(layer_groups(&[0..32], |_| 4096, 64, false).len(), 2);
     }
 
     #[test]
     fn a_bulk_load_starts_with_a_tenth_at_most() {
         for (layers, row_bytes) in [(32, 4096), (80, 512), (36, 256), (61, 656)] {
-            let groups = layer_groups(&[0..layers], &vec![row_bytes; layers], 8192);
+            let groups = layer_groups(&[0..layers], |_| row_bytes, 8192, false);
             assert!(groups[0].len() * 10 <= layers, "{groups:?}");
             assert!(groups.into_iter().flatten().eq(0..layers));
         }
@@ -120,7 +136,7 @@ mod tests {
 
     #[test]
     fn groups_never_span_layers_that_were_not_asked_for() {
-        assert_eq!(layer_groups(&[1..3, 5..6], &[8; 6], 1), [1..3, 5..6]);
+        assert_eq!(layer_groups(&[1..3, 5..6], |_| 8, 1, false), [1..3, 5..6]);
     }
 
     #[test]
@@ -141,8 +157,8 @@ mod tests {
 
     #[test]
     fn no_kernel_passes_its_quota() {
-        for direction in [Direction::Inward, Direction::Outward, Direction::Other] {
-            assert!((1..100).all(|quota| (1..=quota).contains(&kernel_blocks(quota, direction))));
+        for (writes_to_host, packs) in [(false, false), (true, false), (true, true)] {
+            assert!((1..100).all(|quota| (1..=quota).contains(&grid(quota, writes_to_host, packs).blocks)));
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
+use crate::packing::is_packable;
 use crate::pool_name::Sharing;
 use crate::route::{Pair, Request, Route, device_of};
 use crate::transfer::Unasked;
@@ -20,6 +21,7 @@ pub struct PoolOptions {
     page_slots: usize,
     layout: Layout,
     block_quota: Option<u32>,
+    packed: bool,
     progress: Option<Progress>,
     piece_bytes: usize,
     sharing: Sharing,
@@ -33,6 +35,7 @@ impl PoolOptions {
             page_slots: 1,
             layout: Layout::default(),
             block_quota: None,
+            packed: false,
             progress: None,
             piece_bytes: PIECE_BYTES,
             sharing: Sharing::default(),
@@ -53,6 +56,12 @@ impl PoolOptions {
     /// else 4 on NVIDIA and 32 on AMD.
     pub fn block_quota(self, blocks: u32) -> Self {
         Self { block_quota: Some(blocks), ..self }
+    }
+
+    /// Keeps rows that are [`Rows::holding_bf16`] in 12 bits a value, without loss, so that they cross
+    /// the link faster. Other rows, and those that are not aligned multiples of 128 bytes, stay plain.
+    pub fn packed(self, packed: bool) -> Self {
+        Self { packed, ..self }
     }
 
     /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
@@ -121,13 +130,15 @@ impl HostPool {
 
         let row_bytes: Vec<Vec<_>> =
             layers.iter().map(|layer| layer.as_ref().iter().map(Rows::row_bytes).collect()).collect();
-        let arranged = options.layout.arrange(&row_bytes.concat(), options.slots);
+        let is_packed: Vec<_> = buffers().map(|rows| options.packed && is_packable(rows)).collect();
+        let arranged = options.layout.arrange_with_packing(&row_bytes.concat(), &is_packed, options.slots);
         let (places, bytes) =
             arranged.ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
         let shape = || options.sharing.shape(options.layout, options.slots, &row_bytes, &places);
         let memory = options.memory(device, bytes, shape)?;
-        let mut places = places.into_iter().map(|place| Rows::new(memory.clone(), place));
-        let host_layers: Vec<Vec<Rows>> =
+        let mut places =
+            places.into_iter().map(|(place, contents)| Ok(Rows { contents, ..Rows::new(memory.clone(), place)? }));
+        let mut host_layers: Vec<Vec<Rows>> =
             layers.iter().map(|layer| places.by_ref().take(layer.as_ref().len()).collect()).collect::<Result<_>>()?;
 
         let pairs = || named(layers).zip(host_layers.iter().flatten());
@@ -139,6 +150,9 @@ impl HostPool {
             Route::new(device, layers.len(), &Vec::from_iter(inward), ["device_indices", "host_indices"], false)?;
         save.prepare(options.page_slots)?;
         load.prepare(options.page_slots)?;
+        if options.packed {
+            host_layers.iter_mut().for_each(Vec::clear);
+        }
         Ok(Self { device, host_layers, quota, save, load, unasked: Unasked::default() })
     }
 
@@ -194,9 +208,16 @@ impl HostPool {
         )
     }
 
-    /// The pool's contents, in the shape of the cache. They keep the pool's memory alive.
+    /// The pool's contents, in the shape of the cache. They keep the pool's memory alive. A packed
+    /// pool has no rows to show: each layer's list is empty.
     pub fn host_layers(&self) -> &[Vec<Rows>] {
         &self.host_layers
+    }
+
+    /// Lets a test read and damage a packed pool.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Option<&Buffer> {
+        self.load.source()
     }
 
     /// The device that holds the cache.

@@ -5,6 +5,8 @@ use std::str::FromStr;
 use longshore_runtime::{Error, Result};
 
 use crate::RowLayout;
+use crate::packing::{Format, Share, TILE_BYTES};
+use crate::rows::Contents;
 
 /// The size of the GPU's reads over the link. Reads that straddle two cost far more.
 const LINE: usize = 256;
@@ -34,8 +36,38 @@ impl FromStr for Layout {
 }
 
 impl Layout {
+    /// As [`Self::arrange`] for the plain buffers, with the packed ones' records after them.
+    pub(crate) fn arrange_with_packing(
+        self,
+        row_bytes: &[usize],
+        is_packed: &[bool],
+        slots: usize,
+    ) -> Option<(Vec<(RowLayout, Contents)>, usize)> {
+        let buffers = || row_bytes.iter().copied().zip(is_packed.iter().copied());
+        let plain: Vec<_> = buffers().filter(|&(_, is_packed)| !is_packed).map(|(width, _)| width).collect();
+        let (plain, plain_bytes) = self.arrange(&plain, slots)?;
+        let raw_bytes =
+            buffers().filter(|&(_, is_packed)| is_packed).try_fold(0usize, |sum, (width, _)| sum.checked_add(width))?;
+        let (format, packed_bytes) = Format::new(raw_bytes, slots)?;
+        let records = plain_bytes.checked_next_multiple_of(if raw_bytes > 0 { LINE } else { 1 })?;
+
+        let (mut plain, mut first_tile) = (plain.into_iter(), 0);
+        let place = |(width, is_packed): (usize, bool)| {
+            if !is_packed {
+                return Some((plain.next()?, Contents::Any));
+            }
+            let share = Share { format, first_tile };
+            first_tile += width / TILE_BYTES;
+            Some((
+                RowLayout::new(slots, width).offset(records).slot_stride(format.record_bytes as isize),
+                Contents::Packed(share),
+            ))
+        };
+        Some((buffers().map(place).collect::<Option<_>>()?, records.checked_add(packed_bytes)?))
+    }
+
     /// The place of each buffer's rows, and the pool's bytes. `None` if they overflow.
-    pub(crate) fn arrange(self, row_bytes: &[usize], slots: usize) -> Option<(Vec<RowLayout>, usize)> {
+    fn arrange(self, row_bytes: &[usize], slots: usize) -> Option<(Vec<RowLayout>, usize)> {
         // A row is as aligned as its width allows, so that an odd row does not slow its neighbours.
         let alignment = |width: usize| 1usize << (width | 16).trailing_zeros();
         let (mut layouts, mut end) = (Vec::new(), 0usize);
@@ -51,7 +83,7 @@ impl Layout {
             return Some((layouts, end));
         }
         // Slots start on a line wherever that wastes under 7%.
-        let widest = row_bytes.iter().map(|&width| alignment(width)).max()?;
+        let widest = row_bytes.iter().map(|&width| alignment(width)).max().unwrap_or(1);
         let stride = end.checked_next_multiple_of(if end >= 16 * LINE { LINE } else { widest })?;
         let bytes = stride.checked_mul(slots).filter(|&bytes| isize::try_from(bytes).is_ok())?;
         Some((layouts.into_iter().map(|layout| layout.slot_stride(stride as isize)).collect(), bytes))

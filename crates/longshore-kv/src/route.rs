@@ -7,8 +7,9 @@ use longshore_runtime::internal::{before_host_reads, pieces};
 use longshore_runtime::{Buffer, Coherence, Device, Error, MemoryKind, Result, Stream};
 
 use crate::gpu::GpuRoute;
+use crate::packing::{Packing, packed_bytes};
 use crate::strand::{Strand, strands};
-use crate::transfer::{Transfer, Unasked};
+use crate::transfer::{Size, Transfer, Unasked};
 use crate::{Indices, Rows, cpu};
 
 /// The kernel counts positions in 32 bits, and looks a little past the end.
@@ -27,6 +28,7 @@ pub(crate) struct Pair<'a> {
 pub(crate) struct Leg {
     pub layer: usize,
     pub strand: Strand,
+    pub packing: Option<Packing>,
     /// The destination's and the source's.
     pub buffers: [Buffer; 2],
 }
@@ -35,8 +37,8 @@ pub(crate) struct Leg {
 pub(crate) struct Route {
     /// In order of layer.
     legs: Vec<Leg>,
-    /// The bytes of one slot in each layer.
-    layer_bytes: Vec<u64>,
+    /// Of one slot in each layer.
+    layer_sizes: Vec<Size>,
     slots: [u64; 2],
     index_names: [&'static str; 2],
     gpu: Option<Arc<GpuRoute>>,
@@ -68,22 +70,30 @@ impl Route {
         index_names: [&'static str; 2],
         owns_padding: bool,
     ) -> Result<Self> {
-        let (mut legs, mut layer_bytes, mut slots) = (Vec::new(), vec![0u64; layers], [i64::MAX as u64; 2]);
+        let (mut legs, mut layer_sizes, mut slots) = (Vec::new(), vec![Size::default(); layers], [i64::MAX as u64; 2]);
         for pair in pairs {
             pair.check(device)?;
             let buffers = [pair.dst.buffer.clone(), pair.src.buffer.clone()];
             let strands = strands(pair.dst, pair.src).map_err(|cause| Error::invalid(&pair.names[0], cause))?;
-            legs.extend(strands.into_iter().map(|strand| Leg { layer: pair.layer, strand, buffers: buffers.clone() }));
-            layer_bytes[pair.layer] = layer_bytes[pair.layer].saturating_add(pair.dst.row_bytes() as u64);
+            let (layer, packing) = (pair.layer, Packing::between(pair.dst, pair.src));
+            legs.extend(strands.into_iter().map(|strand| Leg { layer, strand, packing, buffers: buffers.clone() }));
+            let rows = pair.dst.row_bytes() as u64;
+            layer_sizes[layer] =
+                layer_sizes[layer].plus(Size { rows, link: if packing.is_some() { packed_bytes(rows) } else { rows } });
             slots = [slots[0].min(pair.dst.slots() as u64), slots[1].min(pair.src.slots() as u64)];
         }
         let gpu = (!device.is_cpu()).then(|| GpuRoute::new(device, &legs, owns_padding).map(Arc::new)).transpose()?;
-        Ok(Self { legs, layer_bytes, slots, index_names, gpu })
+        Ok(Self { legs, layer_sizes, slots, index_names, gpu })
     }
 
     /// Does now, and waits for, all that the first transfer would otherwise have to do.
     pub fn prepare(&self, typical_run: usize) -> Result<()> {
         self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.prepare(typical_run))
+    }
+
+    /// The memory that the first rows come from.
+    pub fn source(&self) -> Option<&Buffer> {
+        self.legs.first().map(|leg| &leg.buffers[1])
     }
 
     /// Checks a request and starts it. A failure that is found later also goes to `unasked`.
@@ -99,12 +109,12 @@ impl Route {
                 format!("there are {}, but one call takes {MAX_INDICES} at most", dst.len()),
             ));
         }
-        let slot_bytes: u64 = request.layers.iter().flat_map(|range| &self.layer_bytes[range.clone()]).sum();
-        let bytes = slot_bytes.saturating_mul(dst.len() as u64);
+        let chosen = request.layers.iter().flat_map(|range| &self.layer_sizes[range.clone()]);
+        let size = chosen.copied().fold(Size::default(), Size::plus).times(dst.len() as u64);
         if let Some(side) = self.slots.iter().position(|&slots| slots == 0).filter(|_| !dst.is_empty()) {
             return Err(Error::OutOfRange(format!("{}: there are no slots to index", names[side])));
         }
-        let Some(gpu) = &self.gpu else { return self.send_on_cpu(&request, bytes, stream) };
+        let Some(gpu) = &self.gpu else { return self.send_on_cpu(&request, size, stream) };
 
         if stream.device() != gpu.device {
             return Err(Error::invalid(
@@ -116,11 +126,11 @@ impl Route {
             return Err(Error::invalid("stream", "it is capturing a graph, which a transfer cannot be part of"));
         }
         let indices = [dst.resolve(names[0], self.slots[0], stream)?, src.resolve(names[1], self.slots[1], stream)?];
-        let sent = gpu.send(&request, indices, self.slots, &self.layer_bytes, stream)?;
-        Ok(Transfer::new(sent, bytes, self.slots, names, unasked))
+        let sent = gpu.send(&request, indices, self.slots, &self.layer_sizes, stream)?;
+        Ok(Transfer::new(sent, size, self.slots, names, unasked))
     }
 
-    fn send_on_cpu(&self, request: &Request<'_>, bytes: u64, stream: &Stream) -> Result<Transfer> {
+    fn send_on_cpu(&self, request: &Request<'_>, size: Size, stream: &Stream) -> Result<Transfer> {
         let mut buffers = self.legs.iter().flat_map(|leg| &leg.buffers);
         if request.indices.iter().any(Indices::is_reachable_by_gpu)
             || buffers.any(|buffer| buffer.kind() != MemoryKind::Host)
@@ -135,10 +145,10 @@ impl Route {
         let read = |side: usize| request.indices[side].read(self.index_names[side], self.slots[side], stream);
         let (dst, src) = (read(0)?, read(1)?);
         let chosen = |leg: &&Leg| request.layers.iter().any(|range| range.contains(&leg.layer));
-        let strands: Vec<_> = self.legs.iter().filter(chosen).map(|leg| leg.strand).collect();
+        let legs: Vec<_> = self.legs.iter().filter(chosen).collect();
         // SAFETY: the strands come from host rows that `self` keeps alive, and the indices were checked.
-        let sent = unsafe { cpu::send(&strands, &dst, &src, &request.layers) }?;
-        Ok(Transfer::new(sent, bytes, self.slots, self.index_names, None))
+        let sent = unsafe { cpu::send(&legs, &dst, &src, &request.layers) }?;
+        Ok(Transfer::new(sent, size, self.slots, self.index_names, None))
     }
 }
 

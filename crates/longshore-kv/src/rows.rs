@@ -2,6 +2,8 @@
 
 use longshore_runtime::{Buffer, Error, Result};
 
+use crate::packing::Share;
+
 /// `count` things, `stride` bytes apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Axis {
@@ -86,11 +88,21 @@ impl RowLayout {
     }
 }
 
+/// What is known of the bytes in a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Contents {
+    Any,
+    Bf16,
+    /// The layout then only says where the records lie, and how wide the row is when unpacked.
+    Packed(Share),
+}
+
 /// A buffer seen as rows, all of which are known to lie within it.
 #[derive(Clone, Debug)]
 pub struct Rows {
     pub(crate) buffer: Buffer,
     pub(crate) layout: RowLayout,
+    pub(crate) contents: Contents,
 }
 
 impl Rows {
@@ -112,7 +124,7 @@ impl Rows {
                 return refuse(format!("its rows span bytes {low} to {high} of a buffer of {}", buffer.len()));
             }
         }
-        Ok(Self { buffer, layout })
+        Ok(Self { buffer, layout, contents: Contents::Any })
     }
 
     /// All of `buffer`, as rows of `row_bytes` one after the other.
@@ -125,6 +137,11 @@ impl Rows {
         }
         let layout = RowLayout::new(buffer.len() / row_bytes, row_bytes);
         Self::new(buffer, layout)
+    }
+
+    /// Says that the rows hold bf16, which a packed pool then packs. It is never wrong to say so.
+    pub fn holding_bf16(self) -> Self {
+        Self { contents: Contents::Bf16, ..self }
     }
 
     /// The memory that the rows lie in.

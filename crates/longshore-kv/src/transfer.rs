@@ -9,6 +9,8 @@ use std::time::Duration;
 use longshore_runtime::{Buffer, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 
+use crate::packing::TILE_OVERFLOW_BYTES;
+
 /// What a back end has queued.
 pub(crate) struct Sent {
     pub start: Event,
@@ -17,6 +19,31 @@ pub(crate) struct Sent {
     pub end: Event,
     /// Two pinned words that receive a bad index of each side. `None` if the host checked them all.
     pub faults: Option<Buffer>,
+    pub wide_tiles: WideTiles,
+}
+
+/// How many tiles did not pack.
+pub(crate) enum WideTiles {
+    Counted(u64),
+    /// Pinned words, whose sum it is once the transfer has ended.
+    Tallied(Vec<Buffer>),
+}
+
+/// The bytes of some rows, and what they take on the link if all that can pack does.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Size {
+    pub rows: u64,
+    pub link: u64,
+}
+
+impl Size {
+    pub fn plus(self, other: Self) -> Self {
+        Self { rows: self.rows.saturating_add(other.rows), link: self.link.saturating_add(other.link) }
+    }
+
+    pub fn times(self, count: u64) -> Self {
+        Self { rows: self.rows.saturating_mul(count), link: self.link.saturating_mul(count) }
+    }
 }
 
 /// Rows on their way. Dropping it neither waits nor cancels.
@@ -27,7 +54,8 @@ pub struct Transfer {
     start: Event,
     arrivals: Vec<(Range<usize>, Event)>,
     outcome: Arc<Outcome>,
-    bytes: u64,
+    size: Size,
+    wide_tiles: WideTiles,
 }
 
 struct Outcome {
@@ -43,12 +71,12 @@ struct Outcome {
 impl Transfer {
     pub(crate) fn new(
         sent: Sent,
-        bytes: u64,
+        size: Size,
         slots: [u64; 2],
         index_names: [&'static str; 2],
         pool: Option<&Unasked>,
     ) -> Self {
-        let Sent { start, arrivals, end, faults } = sent;
+        let Sent { start, arrivals, end, faults, wide_tiles } = sent;
         let outcome =
             Arc::new(Outcome { end, faults, slots, index_names, reported: false.into(), process: std::process::id() });
         if outcome.faults.is_some() {
@@ -56,7 +84,7 @@ impl Transfer {
             ON_THIS_THREAD.with(watch);
             pool.map(watch);
         }
-        Self { start, arrivals, outcome, bytes }
+        Self { start, arrivals, outcome, size, wide_tiles }
     }
 
     /// Makes `stream`'s later work wait until `layer` has arrived. The host does not wait.
@@ -84,13 +112,28 @@ impl Transfer {
 
     /// The bytes of the rows that it moves.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.size.rows
+    }
+
+    /// The bytes that crossed the link for them, which only a packed pool makes differ; or `None` if
+    /// it has not ended.
+    pub fn link_bytes(&self) -> Result<Option<u64>> {
+        let wide_tiles = || match &self.wide_tiles {
+            WideTiles::Counted(count) => *count,
+            WideTiles::Tallied(tallies) => tallies.iter().map(sum_of_words).sum(),
+        };
+        Ok(self.outcome.end.is_complete()?.then(|| self.size.link + wide_tiles() * TILE_OVERFLOW_BYTES))
     }
 
     /// Its time from its turn on the stream to its end, or `None` if it has not ended.
     pub fn elapsed(&self) -> Result<Option<Duration>> {
         self.outcome.end.is_complete()?.then(|| self.outcome.end.elapsed_since(&self.start)).transpose()
     }
+}
+
+fn sum_of_words(words: &Buffer) -> u64 {
+    // SAFETY: tallies are aligned words of coherent host memory.
+    (0..words.len() / 8).map(|n| unsafe { (words.address() as *const u64).add(n).read_volatile() }).sum()
 }
 
 impl Outcome {

@@ -64,6 +64,12 @@ impl Named<'_> {
         if self.array.is_writable { self.rows(device) } else { Err(self.invalid("it is read-only")) }
     }
 
+    /// As a pool takes them.
+    fn cache_rows(&self, device: Device) -> PyResult<Rows> {
+        let rows = self.writable_rows(device)?;
+        Ok(if self.array.dtype_name() == "bfloat16" { rows.holding_bf16() } else { rows })
+    }
+
     fn check_matches(&self, src: &Self) -> PyResult<()> {
         let (ours, theirs) = (&self.array, &src.array);
         if !ours.dtype.is(&theirs.dtype) && ours.dtype_name() != theirs.dtype_name() {
@@ -144,12 +150,14 @@ struct HostPool {
 #[pymethods]
 impl HostPool {
     #[new]
+    #[allow(clippy::too_many_arguments)]
     fn new<'py>(
         layers: Vec<Object<'py>>,
         slots: &Object<'py>,
         page_slots: &Object<'py>,
         layout: &str,
         block_quota: Option<&Object<'py>>,
+        packed: bool,
         name: Option<String>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
@@ -157,6 +165,7 @@ impl HostPool {
         let mut options = PoolOptions::new(count("slots", slots)?)
             .page_slots(count("page_slots", page_slots)?)
             .layout(layout.parse().or_raise()?)
+            .packed(packed)
             .on_progress(move |ready, total| {
                 Python::attach(|py| {
                     progress.call1(py, (ready, total)).map_or_else(|error| error.write_unraisable(py, None), drop)
@@ -174,7 +183,7 @@ impl HostPool {
         if let Some(name) = name {
             options = options.name(name).contents(contents(&layers));
         }
-        let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.writable_rows(device)).collect();
+        let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.cache_rows(device)).collect();
         let layers: Vec<Vec<Rows>> = layers.iter().map(rows).collect::<PyResult<_>>()?;
         let pool = py.detach(|| kv::HostPool::new(&layers, &options)).or_raise()?;
         Ok(Self { pool: Mutex::new(Some(Arc::new(pool))) })
@@ -299,6 +308,12 @@ impl Transfer {
     #[getter]
     fn bytes(&self) -> u64 {
         self.transfer.bytes()
+    }
+
+    /// The bytes that crossed the link for them, which only a packed pool makes differ; or None until it has ended.
+    #[getter]
+    fn link_bytes(&self) -> PyResult<Option<u64>> {
+        self.transfer.link_bytes().or_raise()
     }
 
     /// Its time from its turn on the stream to its end, or None until it has ended.

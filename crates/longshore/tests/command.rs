@@ -69,6 +69,18 @@ fn the_benchmark_takes_a_models_shape_and_sweeps_the_quota() {
 }
 
 #[test]
+fn the_benchmark_shows_what_packing_reaches() {
+    for device in devices() {
+        let cases = ["--case", "llama70b-tp8-p1", "--case", "deepseek-fp8-p64"];
+        let report = json(
+            &[&["bench", "kv", "--packed", "--tokens", "2", "--device", &device.to_string()], &cases[..]].concat(),
+        );
+        let ratios = [0, 1].map(|n| report["results"][n]["packing_ratio"].as_f64().unwrap());
+        assert!((1.30..1.32).contains(&ratios[0]) && ratios[1] == 1.0, "{ratios:?}");
+    }
+}
+
+#[test]
 fn mistakes_end_with_a_message_and_no_report() {
     for (words, message) in [
         (&["bench", "--device", "cuda:99"][..], "error: "),

@@ -1,6 +1,7 @@
 //! Transfers that a GPU carries out.
 
 mod kernel;
+mod launch;
 mod planes;
 mod send;
 mod staging;

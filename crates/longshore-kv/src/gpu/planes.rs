@@ -43,8 +43,10 @@ impl Planes {
         order.sort_by_key(|&n| legs[n].strand.dst.base);
         let (mut planes, mut members) = (Vec::<Plane>::new(), vec![(0, 0); legs.len()]);
         for n in order {
-            let Leg { strand, buffers: [buffer, _], .. } = &legs[n];
-            let (place, width) = (strand.dst, strand.row_bytes());
+            let Leg { strand, packing, buffers: [buffer, _], .. } = &legs[n];
+            // Packed strands all share one record.
+            let (place, width) =
+                (strand.dst, if packing.is_some() { strand.dst.slot_stride } else { strand.row_bytes() });
             let whole = strand.segments == 1 || place.segment_stride == strand.segment_bytes;
             if !whole || place.page_slots != 0 || (place.slot_stride as i64) < width as i64 {
                 return None;
@@ -54,7 +56,7 @@ impl Planes {
                 let (end, same_buffer) = (plane.offset + plane.width, plane.buffer.address() == buffer.address());
                 same_buffer
                     && (plane.buffer.len(), plane.slot_stride) == (buffer.len(), place.slot_stride)
-                    && (offset == end || owns_padding && offset > end)
+                    && (offset == end || owns_padding && offset > end || packing.is_some() && offset == plane.offset)
                     && offset + width <= plane.offset + plane.slot_stride
             };
             match planes.last_mut().filter(continues) {

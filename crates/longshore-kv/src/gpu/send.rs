@@ -6,13 +6,14 @@ use std::sync::Arc;
 use longshore_runtime::internal::{CopyRange, copy_ranges, pinned_scratch, release_finished, scratch, upload};
 use longshore_runtime::{Buffer, EventOptions, MemoryKind, Result, Scope, Stream};
 
-use super::kernel::{IndexList, Launcher};
+use super::kernel::IndexList;
+use super::launch::Launcher;
 use super::planes::Planes;
 use super::{GpuRoute, staging};
 use crate::indices::{Resolved, Shape};
 use crate::plan;
 use crate::route::Request;
-use crate::transfer::Sent;
+use crate::transfer::{Sent, Size, WideTiles};
 
 impl GpuRoute {
     /// Queues a request whose host indices are checked, and returns without waiting.
@@ -21,12 +22,12 @@ impl GpuRoute {
         request: &Request<'_>,
         indices: [Resolved; 2],
         slots: [u64; 2],
-        layer_bytes: &[u64],
+        layer_sizes: &[Size],
         stream: &Stream,
     ) -> Result<Sent> {
-        let mut job = Job { route: self, request, stream, held: Vec::new() };
-        let sent = job.queue(&indices, slots, layer_bytes);
-        let held = (self.clone(), job.held);
+        let mut job = Job { route: self, request, stream, held: Vec::new(), tallies: Vec::new() };
+        let sent = job.queue(&indices, slots, layer_sizes);
+        let held = (self.clone(), job.held, job.tallies);
         match &sent {
             Ok(sent) => sent.end.hold(held),
             Err(_) => stream.hold(held)?,
@@ -34,6 +35,20 @@ impl GpuRoute {
         // Last, while the GPU is already at work.
         release_finished(self.device);
         sent
+    }
+
+    /// The copy engine needs whole slots, and the host's indices on the host.
+    fn copy_engine_plan<'s>(
+        &'s self,
+        dst: &'s Resolved,
+        layers: &Range<usize>,
+        all: usize,
+    ) -> Option<(&'s Planes, &'s [i64])> {
+        let (Some(planes), Resolved::Host(slots)) = (&self.planes, dst) else { return None };
+        let (runs, count) = (slots.chunk_by(|slot, next| slot + 1 == *next).count() as u64, slots.len() as u64);
+        let worthwhile =
+            layers.len() == all && plan::prefers_copy_engine(planes.slot_bytes * count, planes.copies(runs, count));
+        worthwhile.then_some((planes, slots))
     }
 }
 
@@ -43,10 +58,11 @@ struct Job<'a> {
     stream: &'a Stream,
     /// What must outlive the queued work, besides the route.
     held: Vec<Buffer>,
+    tallies: Vec<Buffer>,
 }
 
 impl Job<'_> {
-    fn queue(&mut self, indices: &[Resolved; 2], slots: [u64; 2], layer_bytes: &[u64]) -> Result<Sent> {
+    fn queue(&mut self, indices: &[Resolved; 2], slots: [u64; 2], layer_sizes: &[Size]) -> Result<Sent> {
         let Self { route, request, stream, .. } = *self;
         let (count, timed) = (request.indices[0].len(), EventOptions::default().timed());
         let finish = || stream.record_with(timed.scope(Scope::System));
@@ -54,7 +70,7 @@ impl Job<'_> {
         if count == 0 || request.layers.is_empty() {
             let end = finish()?;
             let arrivals = request.layers.iter().map(|layers| (layers.clone(), end.clone())).collect();
-            return Ok(Sent { start, arrivals, end, faults: None });
+            return Ok(Sent { start, arrivals, end, faults: None, wide_tiles: WideTiles::Counted(0) });
         }
 
         let faults = self.fault_words()?;
@@ -65,42 +81,47 @@ impl Job<'_> {
         };
         let lists =
             [self.list(&indices[0], slots[0], fault_address)?, self.list(&indices[1], slots[1], fault_address + 8)?];
-        let launcher = Launcher { stream, table: &route.table, table_address, lists };
+        let unchecked = indices.iter().any(|side| matches!(side, Resolved::Queued(..)));
+        let reported = if unchecked { 0 } else { count };
+        let mut launcher = Launcher {
+            stream,
+            table: &route.table,
+            table_address,
+            lists,
+            quota: request.quota,
+            direction: route.direction,
+            reported,
+            tallies: &mut self.tallies,
+        };
 
         let groups = match request.layer_by_layer {
-            true => plan::layer_groups(&request.layers, layer_bytes, count as u64),
+            true => plan::layer_groups(
+                &request.layers,
+                |layer| layer_sizes[layer].rows,
+                count as u64,
+                route.table.is_packed(),
+            ),
             false => request.layers.clone(),
         };
         let mut arrivals = Vec::with_capacity(groups.len());
         for (n, layers) in groups.iter().enumerate() {
             // SAFETY: all that the launcher names is held, and host indices were checked.
             unsafe {
-                match self.copy_engine_plan(&indices[0], layers, layer_bytes.len()) {
-                    Some((planes, slots)) => staging::save(&launcher, planes, layers, slots, request.quota)?,
-                    None => {
-                        launcher.launch(layers, 0..count, plan::kernel_blocks(request.quota, route.direction), None)?
-                    }
+                match route.copy_engine_plan(&indices[0], layers, layer_sizes.len()) {
+                    Some((planes, slots)) => staging::save(&mut launcher, planes, layers, slots)?,
+                    None => launcher.launch(layers, 0..count, None)?,
                 }
             }
             arrivals.push((layers.clone(), if n + 1 == groups.len() { finish()? } else { stream.record()? }));
         }
         let end = arrivals[groups.len() - 1].1.clone();
-        let unchecked = indices.iter().any(|side| matches!(side, Resolved::Queued(..)));
-        Ok(Sent { start, arrivals, end, faults: unchecked.then_some(faults) })
-    }
-
-    /// The copy engine needs whole slots, and the host's indices on the host.
-    fn copy_engine_plan<'s>(
-        &'s self,
-        dst: &'s Resolved,
-        layers: &Range<usize>,
-        all: usize,
-    ) -> Option<(&'s Planes, &'s [i64])> {
-        let (Some(planes), Resolved::Host(slots)) = (&self.route.planes, dst) else { return None };
-        let (runs, count) = (slots.chunk_by(|slot, next| slot + 1 == *next).count() as u64, slots.len() as u64);
-        let worthwhile =
-            layers.len() == all && plan::prefers_copy_engine(planes.slot_bytes * count, planes.copies(runs, count));
-        worthwhile.then_some((planes, slots))
+        Ok(Sent {
+            start,
+            arrivals,
+            end,
+            faults: unchecked.then_some(faults),
+            wide_tiles: WideTiles::Tallied(self.tallies.clone()),
+        })
     }
 
     fn fault_words(&mut self) -> Result<Buffer> {

@@ -10,7 +10,7 @@ use longshore_runtime::internal::{copy_ranges, scratch, state};
 use longshore_runtime::{Buffer, Device, Event, Result, Stream};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::kernel::Launcher;
+use super::launch::Launcher;
 use super::planes::Planes;
 use crate::plan::{STAGING_BYTES, staging_chunks};
 
@@ -47,11 +47,10 @@ pub(super) fn prepare(device: Device) -> Result<()> {
 /// # Safety
 /// As [`Launcher::launch`], for all of `slots`, which are the destination's indices and valid.
 pub(super) unsafe fn save(
-    launcher: &Launcher<'_>,
+    launcher: &mut Launcher<'_>,
     planes: &Planes,
     layers: &Range<usize>,
     slots: &[i64],
-    blocks: u32,
 ) -> Result<()> {
     let stream = launcher.stream;
     let Staging { copier, halves } = &mut *lock(stream.device())?;
@@ -59,7 +58,7 @@ pub(super) unsafe fn save(
         let half = &mut halves[0];
         half.drained.iter().try_for_each(|drained| stream.wait(drained))?;
         // SAFETY: a chunk fits in a half, and the caller vouches for the rest.
-        unsafe { launcher.launch(layers, chunk.clone(), blocks, Some(half.memory.address())) }?;
+        unsafe { launcher.launch(layers, chunk.clone(), Some(half.memory.address())) }?;
         copier.wait(&stream.record()?)?;
         for planes in
             planes.planes.chunk_by(|a, b| (a.buffer.address(), a.buffer.len()) == (b.buffer.address(), b.buffer.len()))

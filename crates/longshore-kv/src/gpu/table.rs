@@ -6,8 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::pieces;
 use longshore_runtime::{Device, Result};
 
-use super::kernel::Variant;
+use super::kernel::{Variant, Work};
 use super::planes::{Planes, Seat};
+use crate::packing::Format;
 use crate::plan::Direction;
 use crate::route::Leg;
 use crate::strand::{Place, Strand};
@@ -27,10 +28,12 @@ struct Entry {
 /// The kernel's `Piece`: an address, and how far the GPU's view is shifted from there on.
 type Shift = [u64; 2];
 
-/// The strands that are copied in units of one width. Each class has launches of its own, so that
-/// one odd buffer does not slow the rest.
+/// The strands that take the same work. Each class has launches of its own, so that one odd buffer
+/// does not slow the rest.
 pub(super) struct Class {
-    unit: u64,
+    pub work: Work,
+    /// For packed strands: where the GPU finds the first record, and their format.
+    pub packed: Option<(u64, Format)>,
     general: bool,
     /// Whether a host slot holds many strands side by side.
     pub interleaved: bool,
@@ -52,7 +55,7 @@ pub(super) struct Span {
 
 impl Class {
     pub fn variant(&self, staged: bool) -> Variant {
-        Variant { unit: self.unit, general: self.general, staged }
+        Variant { work: self.work, general: self.general, staged }
     }
 
     pub fn span(&self, layers: &Range<usize>) -> Span {
@@ -77,21 +80,27 @@ impl Table {
         let seat = |n: usize| planes.map_or(Seat::default(), |planes| planes.seats[n]);
         // No unit may straddle two pieces.
         let seams = shifts.iter().fold(0, |bits, [address, shift]| bits | address | shift);
-        let unit_of = |n: usize| {
+        let work_of = |n: usize| {
+            if let Some(packing) = legs[n].packing {
+                return if packing.is_save { Work::Pack } else { Work::Unpack };
+            }
             let (Strand { dst, src, segment_bytes, .. }, seat) = (strands[n], seat(n));
             let bits =
                 dst.alignment_bits() | src.alignment_bits() | segment_bytes | seat.plane_width | seat.plane_offset;
-            1u64 << (bits | seams | 16).trailing_zeros()
+            Work::Copy(1 << (bits | seams | 16).trailing_zeros())
         };
 
         let mut table =
             Self { bytes: bytemuck::cast_slice(&shifts).to_vec(), classes: Vec::new(), shifts: shifts.len() };
-        for unit in [16, 8, 4, 2, 1] {
-            let members: Vec<usize> = (0..legs.len()).filter(|&n| unit_of(n) == unit).collect();
+        for work in [Work::Pack, Work::Unpack].into_iter().chain([16, 8, 4, 2, 1].map(Work::Copy)) {
+            let members: Vec<usize> = (0..legs.len()).filter(|&n| work_of(n) == work).collect();
             let Some(first) = members.first().map(|&n| strands[n]) else { continue };
             let host = if direction == Direction::Outward { first.dst } else { first.src };
             let mut class = Class {
-                unit,
+                work,
+                packed: legs[members[0]]
+                    .packing
+                    .map(|packing| (if packing.is_save { first.dst } else { first.src }.base, packing.share.format)),
                 general: !shifts.is_empty()
                     || members.iter().any(|&n| strands[n].dst.page_slots | strands[n].src.page_slots != 0),
                 interleaved: members.len() > 1 && (host.slot_stride as i64).unsigned_abs() / 2 >= first.row_bytes(),
@@ -104,8 +113,8 @@ impl Table {
                 let (strand, Seat { plane_start, plane_width, plane_offset }) = (strands[n], seat(n));
                 let entry = Entry {
                     first_column,
-                    columns: strand.row_bytes() / unit,
-                    segment_columns: strand.segment_bytes / unit,
+                    columns: strand.row_bytes() / work.unit(),
+                    segment_columns: strand.segment_bytes / work.unit(),
                     dst: strand.dst,
                     src: strand.src,
                     seat: [plane_start, plane_width, plane_offset],
@@ -121,6 +130,10 @@ impl Table {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.classes.iter().any(|class| class.packed.is_some())
     }
 
     pub fn classes(&self) -> &[Class] {

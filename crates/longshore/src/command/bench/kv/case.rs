@@ -11,6 +11,7 @@ pub struct Case {
     /// Of each buffer in a layer.
     pub row_bytes: Vec<usize>,
     pub page_tokens: usize,
+    pub is_bf16: bool,
 }
 
 #[derive(Deserialize)]
@@ -20,16 +21,18 @@ struct Record {
     buffers_per_layer: usize,
     row_bytes: usize,
     page_tokens: usize,
+    dtype: String,
 }
 
 impl Case {
     /// The fixed workloads with these names, or all of them.
     pub fn built_in(names: &[String]) -> Result<Vec<Self>> {
-        let case = |Record { name, layers, buffers_per_layer, row_bytes, page_tokens }| Self {
+        let case = |Record { name, layers, buffers_per_layer, row_bytes, page_tokens, dtype }| Self {
             name,
             layers,
             row_bytes: vec![row_bytes; buffers_per_layer],
             page_tokens,
+            is_bf16: dtype == "bf16",
         };
         let records = csv::Reader::from_reader(include_str!("cases.csv").as_bytes()).into_deserialize();
         let all: Vec<_> = records.map(|record| record.map(case).expect("cases.csv is well-formed")).collect();

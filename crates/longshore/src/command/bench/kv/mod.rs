@@ -44,6 +44,9 @@ pub struct Arguments {
     /// The most blocks that a kernel may use [default: the device's]
     #[arg(long, value_name = "N")]
     block_quota: Option<NonZeroU32>,
+    /// Pack bf16 caches, filled with normally distributed values, and show the ratio reached
+    #[arg(long)]
+    packed: bool,
     /// Show what each block quota buys
     #[arg(long, conflicts_with = "block_quota")]
     sweep_quota: bool,
@@ -72,19 +75,20 @@ impl Arguments {
         let mut report = Report::new(device, link, self.sweep_quota);
         for trial in &trials {
             progress.inc(1);
-            report.results.extend(trial.run(self.layout.unwrap_or_default(), &quotas, &progress)?);
+            report.results.extend(trial.run(self.layout.unwrap_or_default(), self.packed, &quotas, &progress)?);
         }
         Ok(report)
     }
 
     fn cases(&self) -> Result<Vec<Case>> {
         let Some(path) = &self.model else { return Case::built_in(&self.cases) };
-        let value_bytes = match self.kv_dtype.unwrap_or(KvDtype::Bf16) {
+        let dtype = self.kv_dtype.unwrap_or(KvDtype::Bf16);
+        let value_bytes = match dtype {
             KvDtype::Fp8 => 1,
             KvDtype::Bf16 | KvDtype::Fp16 => 2,
             KvDtype::Fp32 => 4,
         };
         let (tp, page_tokens) = (self.tp.map_or(1, NonZeroUsize::get), self.page_tokens.map_or(64, NonZeroUsize::get));
-        Ok(vec![model::case(path, tp, value_bytes, page_tokens)?])
+        Ok(vec![Case { is_bf16: matches!(dtype, KvDtype::Bf16), ..model::case(path, tp, value_bytes, page_tokens)? }])
     }
 }

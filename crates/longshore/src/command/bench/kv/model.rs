@@ -21,7 +21,13 @@ pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> R
         let row_bytes = config.row_values(tp)?.iter().map(|values| values * value_bytes).collect();
         let layers = config.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?;
         let kind = config.0.get("model_type").and_then(Value::as_str).unwrap_or("model");
-        Ok(Case { name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()), layers, row_bytes, page_tokens })
+        Ok(Case {
+            name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()),
+            layers,
+            row_bytes,
+            page_tokens,
+            is_bf16: false,
+        })
     };
     read().map_err(|cause: String| Error::invalid(file.display(), cause))
 }

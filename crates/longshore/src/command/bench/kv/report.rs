@@ -33,6 +33,8 @@ pub struct Measured {
     block_quota: Option<u32>,
     #[serde(flatten)]
     rates: Rates,
+    /// Bytes delivered over bytes on the link, for a packed pool.
+    packing_ratio: Option<f64>,
 }
 
 impl Report {
@@ -54,9 +56,9 @@ impl Rates {
 }
 
 impl Measured {
-    pub fn new(case: &Case, tokens: usize, block_quota: Option<u32>, rates: Rates) -> Self {
-        let Case { name, layers, row_bytes, page_tokens } = case.clone();
-        Self { case: name, layers, row_bytes, page_tokens, tokens, block_quota, rates }
+    pub fn new(case: &Case, tokens: usize, block_quota: Option<u32>, rates: Rates, packing_ratio: Option<f64>) -> Self {
+        let Case { name, layers, row_bytes, page_tokens, .. } = case.clone();
+        Self { case: name, layers, row_bytes, page_tokens, tokens, block_quota, rates, packing_ratio }
     }
 }
 
@@ -68,13 +70,19 @@ impl fmt::Display for Report {
         writeln!(f, "KV transfer on {} ({})", self.device, self.device_name)?;
         writeln!(f, "The link, {link}: {link_in:.1} GB/s in, {link_out:.1} GB/s out\n")?;
         let width = self.results.iter().map(|result| result.case.len()).max().unwrap_or_default();
-        writeln!(f, "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link", "case")?;
-        for Measured { case, layers, row_bytes, tokens, block_quota, rates, .. } in &self.results {
+        let packed = if self.results.iter().any(|result| result.packing_ratio.is_some()) { "  packed" } else { "" };
+        writeln!(
+            f,
+            "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link{packed}",
+            "case"
+        )?;
+        for Measured { case, layers, row_bytes, tokens, block_quota, rates, packing_ratio, .. } in &self.results {
             let rows = row_bytes.iter().map(usize::to_string).collect::<Vec<_>>().join("+");
             let quota = block_quota.map_or("-".into(), |quota| quota.to_string());
             let Rates { load_gb_per_s: load, save_gb_per_s: save } = rates;
             write!(f, "{case:width$}  {layers:>6}  {rows:>9}  {tokens:>6}  {quota:>5}")?;
-            writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}", load / link_in, save / link_out)?;
+            let ratio = packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x"));
+            writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
         }
         if on_cpu && self.swept {
             writeln!(f, "\nThe CPU has no block quota to sweep.")?;

@@ -49,11 +49,21 @@ impl<'a> Trial<'a> {
         self.tokens * self.case.token_bytes()
     }
 
-    pub fn run(&self, layout: Layout, quotas: &[Option<u32>], progress: &ProgressBar) -> Result<Vec<Measured>> {
+    pub fn run(
+        &self,
+        layout: Layout,
+        packed: bool,
+        quotas: &[Option<u32>],
+        progress: &ProgressBar,
+    ) -> Result<Vec<Measured>> {
         let Self { device, case, tokens } = *self;
         let (stream, slots) = (Stream::new(device)?, tokens * SLOTS_PER_TOKEN);
-        let layer =
-            |_| case.row_bytes.iter().map(|&width| Rows::dense(device.allocate(slots * width)?, width)).collect();
+        let packs = packed && case.is_bf16;
+        let buffer = |&width: &usize| {
+            Rows::dense(device.allocate(slots * width)?, width)
+                .map(|rows| if packs { rows.holding_bf16() } else { rows })
+        };
+        let layer = |_| case.row_bytes.iter().map(buffer).collect();
         let cache: Vec<Vec<Rows>> = (0..case.layers).map(layer).collect::<Result<_>>()?;
         let [from, parked, to] = [1, 2, 3].map(|seed| self.random_pages(seed));
         let on_device = |slots: &[i64]| {
@@ -65,11 +75,11 @@ impl<'a> Trial<'a> {
 
         let measure = |&quota: &Option<u32>| {
             step("pinning");
-            let options = PoolOptions::new(slots).page_slots(case.page_tokens).layout(layout);
+            let options = PoolOptions::new(slots).page_slots(case.page_tokens).layout(layout).packed(packed);
             let pool = HostPool::new(&cache, &quota.into_iter().fold(options, PoolOptions::block_quota))?;
             step("filling");
             for (n, rows) in cache.iter().flatten().enumerate() {
-                stream.write(rows.buffer(), &contents(n, rows, &from))?;
+                stream.write(rows.buffer(), &contents(n, rows, &from, packs))?;
             }
             // As in SGLang, all indices are on the GPU but a save's host indices.
             step("saving");
@@ -77,9 +87,12 @@ impl<'a> Trial<'a> {
             cache.iter().flatten().try_for_each(|rows| stream.fill(rows.buffer(), 0))?;
             step("loading");
             let load = median_seconds(|| time(pool.load(&to_list, &parked_list, &stream)?))?;
+            let once_more = pool.load(&to_list, &parked_list, &stream)?;
+            once_more.synchronize()?;
+            let ratio = once_more.link_bytes()?.filter(|_| packed).map(|link| once_more.bytes() as f64 / link as f64);
             step("checking");
             for (n, rows) in cache.iter().flatten().enumerate() {
-                if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to) {
+                if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to, packs) {
                     return Err(Error::System(format!("{}: buffer {n} came back with wrong bytes", case.name)));
                 }
             }
@@ -88,6 +101,7 @@ impl<'a> Trial<'a> {
                 tokens,
                 (!device.is_cpu()).then(|| pool.block_quota()),
                 Rates::new(self.bytes(), load, save),
+                ratio,
             ))
         };
         quotas.iter().map(measure).collect()
@@ -101,11 +115,20 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Buffer number `n` with the moving tokens' random rows at `slots`, and zeros elsewhere.
-fn contents(n: usize, rows: &Rows, slots: &[i64]) -> Vec<u8> {
+/// Buffer number `n` with the moving tokens' rows at `slots`, and zeros elsewhere. The rows are random
+/// bits, or else bf16 with a bell-shaped distribution, as a model's activations roughly have.
+fn contents(n: usize, rows: &Rows, slots: &[i64], is_bf16: bool) -> Vec<u8> {
     let (mut bytes, mut random) = (vec![0; rows.buffer().len()], fastrand::Rng::with_seed(n as u64));
     for &slot in slots {
-        random.fill(&mut bytes[slot as usize * rows.row_bytes()..][..rows.row_bytes()]);
+        let row = &mut bytes[slot as usize * rows.row_bytes()..][..rows.row_bytes()];
+        if !is_bf16 {
+            random.fill(row);
+            continue;
+        }
+        for value in row.chunks_exact_mut(2) {
+            let sum: f32 = bytemuck::cast::<u64, [i16; 4]>(random.u64(..)).into_iter().map(f32::from).sum();
+            value.copy_from_slice(&(sum + 0.5).to_le_bytes()[2..]);
+        }
     }
     bytes
 }

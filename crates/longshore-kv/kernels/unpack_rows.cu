@@ -1,0 +1,78 @@
+// Loads rows from a packed pool, and unpacks them on the way. No address depends on the pool's bytes.
+
+#include "packing.cuh"
+
+LS_DEVICE Bytes16 unpack(u32 low_mantissas, u32 high_mantissas, u32 nibbles, u32 floor, u32 overflow) {
+  const bool is_wide = floor > HIGHEST_FLOOR;
+  const u32 low_base = is_wide ? overflow << 4 & ~LOW_NIBBLES : floor * EACH_BYTE;
+  const u32 high_base = is_wide ? overflow & ~LOW_NIBBLES : low_base;
+  const Bytes low = {low_mantissas, (nibbles & LOW_NIBBLES) + low_base};
+  const Bytes high = {high_mantissas, (nibbles >> 4 & LOW_NIBBLES) + high_base};
+  return Bytes16{first_pair(low), second_pair(low), first_pair(high), second_pair(high)};
+}
+
+// This lane's quarter of one part of each round's tile, given where its own tile has that part.
+template <class T>
+LS_DEVICE void fetch(T (&quarters)[ROUNDS], u64 own_part) {
+#pragma unroll
+  for (u32 round = 0; round < ROUNDS; ++round) {
+    quarters[round] = ls::load_once(reinterpret_cast<const T*>(ls::shuffle(own_part, owner(round))) + quarter());
+  }
+}
+
+LS_KERNEL(unpack_rows, Args, 1024) {
+  report_bad_indices(args);
+  const Packing& pool = args.packing;
+  u32 wide_tiles = 0;
+  // Fetching the overflow only once the floor is known costs a second trip over the link. That is
+  // rare in real data; where it is the rule, the overflow comes along on the first.
+  bool expects_wide = false;
+
+  for (u64 item = ls::grid_thread(); item < args.items; item += ls::grid_threads()) {
+    const Job job = job_of(args, item);
+    const Place dst = job.strand.dst;
+    const u64 dst_tile = column_address(job.strand, dst, job.tile - job.strand.first_column);
+
+    for (u32 skipped = 0; skipped < args.count; skipped += args.step) {
+      const bool listed = job.exists && skipped + job.first < args.count;
+      const u32 position = listed ? skipped + job.first : 0;
+      const u64 dst_slot = slot_at(args.dst, position), src_slot = slot_at(args.src, position);
+      const bool valid = listed & (dst_slot < args.dst.slots) & (src_slot < args.src.slots);
+      const u64 target = valid ? in_slot(dst, dst_tile, dst_slot) : 0;
+      const u64 record = src_slot * pool.record_bytes, overflow = overflow_of(args, job.tile, src_slot);
+      const auto part = [&](bool wanted, u64 offset) {
+        return wanted ? u64(on_device<u8>(args, pool.records + offset)) : anywhere(args);
+      };
+
+      Bytes16 mantissas[ROUNDS];
+      u64 nibbles[ROUNDS], overflows[ROUNDS] = {};
+      const u32 floor = ls::load_once(reinterpret_cast<const u8*>(part(valid, record + floor_of(args, job.tile))));
+      fetch(mantissas, part(valid, record + mantissas_of(job.tile)));
+      fetch(nibbles, part(valid, record + nibbles_of(args, job.tile)));
+      if (expects_wide) fetch(overflows, part(valid, overflow));
+
+      const bool is_wide = valid && floor > HIGHEST_FLOOR;
+      const u64 wide_lanes = ls::ballot(is_wide);
+      if (wide_lanes && !expects_wide) fetch(overflows, part(is_wide, overflow));
+      expects_wide = wide_lanes && wide_lanes == ls::ballot(valid);
+      wide_tiles += is_wide;
+
+#pragma unroll
+      for (u32 round = 0; round < ROUNDS; ++round) {
+        const u64 tile = ls::shuffle(target, owner(round));
+        const u32 its_floor = ls::shuffle(floor, owner(round));
+        if (!tile) continue;
+        u32 words[4];
+        memcpy(words, &mantissas[round], sizeof words);
+#pragma unroll
+        for (u32 half = 0; half < 2; ++half) {
+          const u32 shift = half * 32;
+          const Bytes16 group = unpack(words[2 * half], words[2 * half + 1], nibbles[round] >> shift, its_floor,
+                                       overflows[round] >> shift);
+          ls::store_once(on_device<Bytes16>(args, tile + (half * TILE_LANES + quarter()) * sizeof group), group);
+        }
+      }
+    }
+  }
+  report_wide_tiles(args, wide_tiles);
+}
