@@ -3,9 +3,9 @@
 Arrays are torch tensors or numpy arrays. Importing needs neither, and starts no GPU.
 """
 
-from longshore import _compilers, kv
+from longshore import _compilers, jagged, kv
 from longshore._native import __version__, memory_kind
 
-__all__ = ["__version__", "kv", "memory_kind"]
+__all__ = ["__version__", "jagged", "kv", "memory_kind"]
 
 _compilers.offer_installed()

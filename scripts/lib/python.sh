@@ -13,6 +13,12 @@ use_python_tools() {
   export PATH=$python_tools/bin:$PATH
 }
 
+torchrec=$tools/torchrec-$(cat "$root/tests/requirements-torchrec.txt" <(python3 --version) | sha256sum | cut -c1-12)
+
+fetch_torchrec() {
+  pip -q --disable-pip-version-check install --no-deps --target "$1" -r "$root/tests/requirements-torchrec.txt"
+}
+
 # build_wheel FOLDER
 build_wheel() {
   rm -f "$1"/longshore-*.whl

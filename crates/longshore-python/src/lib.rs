@@ -2,6 +2,7 @@
 
 mod array;
 mod error;
+mod jagged;
 mod kv;
 mod torch;
 
@@ -48,5 +49,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(add_search_folder, module)?)?;
     module.add_function(wrap_pyfunction!(memory_kind, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
+    jagged::register(module)?;
     kv::register(module)
 }

@@ -149,4 +149,17 @@ LS_DEVICE void store_once(T* to, T value) {
 #endif
 }
 
+// ---- Atomics ------------------------------------------------------------------------------------
+
+// Adds to two floats in global memory, which start on an 8-byte boundary. Each sum is atomic.
+LS_DEVICE void add_pair(float* pair, float first, float second) {
+#if LS_NVIDIA && __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(pair)), "f"(first), "f"(second)
+               : "memory");
+#else
+  atomicAdd(pair, first);
+  atomicAdd(pair + 1, second);
+#endif
+}
+
 }  // namespace ls

@@ -27,6 +27,8 @@
 pub mod command;
 
 #[doc(inline)]
+pub use longshore_jagged as jagged;
+#[doc(inline)]
 pub use longshore_kv as kv;
 pub use longshore_runtime::*;
 

@@ -1,5 +1,6 @@
 //! `longshore bench`.
 
+mod dedup;
 mod kv;
 
 use clap::{Args, Subcommand};
@@ -20,6 +21,8 @@ pub struct Arguments {
 enum Operator {
     /// Save and load a KV cache, check every byte, and compare the rate with the link's
     Kv(kv::Arguments),
+    /// Deduplicate batches of embedding indices, and check the results
+    Dedup(dedup::Arguments),
 }
 
 impl Arguments {
@@ -27,6 +30,7 @@ impl Arguments {
         let device = self.device.map_or_else(|| Ok(Device::default()), |name| name.parse())?;
         match self.operator.unwrap_or_else(|| Operator::Kv(kv::Arguments::default())) {
             Operator::Kv(arguments) => super::print(&arguments.run(device)?, json),
+            Operator::Dedup(arguments) => super::print(&arguments.run(device)?, json),
         }
     }
 }

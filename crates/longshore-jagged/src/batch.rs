@@ -1,0 +1,147 @@
+//! The operators' arguments, and the checks that need only their types and lengths.
+
+use longshore_runtime::{Error, Result};
+
+use crate::array::{Element, View};
+
+/// What [`unique_indices`](crate::unique_indices) gives beyond FBGEMM's results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub(crate) unsorted: bool,
+    pub(crate) counts: bool,
+    pub(crate) features: bool,
+}
+
+impl Options {
+    /// Lets each table's unique ids come in any order, which is faster for very large tables. The
+    /// tables stay in order.
+    pub fn unsorted(self, unsorted: bool) -> Self {
+        Self { unsorted, ..self }
+    }
+
+    /// Also says how often each unique id occurs.
+    pub fn counts(self, counts: bool) -> Self {
+        Self { counts, ..self }
+    }
+
+    /// Also gives the lowest feature that holds each unique id.
+    pub fn features(self, features: bool) -> Self {
+        Self { features, ..self }
+    }
+}
+
+/// Positions and ranks have 31 bits.
+pub(crate) fn check_count(name: &str, count: usize, of: &str) -> Result<()> {
+    if count > i32::MAX as usize {
+        return Err(Error::invalid(name, format!("{count} {of} are too many; there must be fewer than 2^31")));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_index_type(name: &str, array: View) -> Result<()> {
+    if !array.element.is_index() {
+        return Err(Error::invalid(name, format!("expected int32 or int64, found {}", array.element)));
+    }
+    Ok(())
+}
+
+fn check_same_type(name: &str, array: View, other_name: &str, other: View) -> Result<()> {
+    if array.element != other.element {
+        return Err(Error::invalid(name, format!("it is {}, but {other_name} is {}", array.element, other.element)));
+    }
+    Ok(())
+}
+
+/// Returns the number of features.
+pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
+    check_index_type("hash_size_cumsum", bases)?;
+    check_same_type("hash_size_offsets", group_starts, "hash_size_cumsum", bases)?;
+    if bases.len < 2 {
+        return Err(Error::invalid("hash_size_cumsum", "there is no table; it needs two entries or more"));
+    }
+    if group_starts.len != bases.len {
+        let cause = format!("it has {} entries, but hash_size_cumsum has {}", group_starts.len, bases.len);
+        return Err(Error::invalid("hash_size_offsets", cause));
+    }
+    check_count("hash_size_cumsum", bases.len - 1, "features").map(|()| bases.len - 1)
+}
+
+/// Ids and their offsets, whose types and lengths fit together. Their values are not yet checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Batch {
+    pub offsets: View,
+    pub ids: View,
+    pub features: usize,
+    pub batch_size: usize,
+}
+
+impl Batch {
+    pub fn of_tables(bases: View, group_starts: View, offsets: View, ids: View) -> Result<Self> {
+        let features = check_tables(bases, group_starts)?;
+        let samples = Self::check(offsets, ids)?;
+        check_same_type("indices", ids, "hash_size_cumsum", bases)?;
+        if samples == 0 || !samples.is_multiple_of(features) {
+            let cause = format!("its {samples} samples are not a positive multiple of the {features} features");
+            return Err(Error::invalid("offsets", cause));
+        }
+        Ok(Self { offsets, ids, features, batch_size: samples / features })
+    }
+
+    pub fn of_size(offsets: View, ids: View, batch_size: usize) -> Result<Self> {
+        let samples = Self::check(offsets, ids)?;
+        if !(1..=samples).contains(&batch_size) {
+            return Err(Error::invalid("batch_size", format!("{batch_size} is not from 1 to the {samples} samples")));
+        }
+        if !samples.is_multiple_of(batch_size) {
+            let cause = format!("its {samples} samples are not a multiple of the batch size, {batch_size}");
+            return Err(Error::invalid("offsets", cause));
+        }
+        Ok(Self { offsets, ids, features: samples / batch_size, batch_size })
+    }
+
+    /// Returns the number of samples.
+    fn check(offsets: View, ids: View) -> Result<usize> {
+        check_index_type("indices", ids)?;
+        check_same_type("offsets", offsets, "indices", ids)?;
+        check_count("indices", ids.len, "ids")?;
+        let samples = offsets.len.checked_sub(1).ok_or_else(|| Error::invalid("offsets", "it has no entries"))?;
+        check_count("offsets", samples, "samples").map(|()| samples)
+    }
+
+    pub fn samples(&self) -> usize {
+        self.features * self.batch_size
+    }
+
+    pub fn index(&self) -> Element {
+        self.ids.element
+    }
+}
+
+pub(crate) fn check_weights(weights: View, reverse: View, unique: usize) -> Result<()> {
+    if weights.element.is_index() {
+        return Err(Error::invalid("weights", format!("expected floats, found {}", weights.element)));
+    }
+    check_index_type("reverse", reverse)?;
+    if weights.len != reverse.len {
+        return Err(Error::invalid(
+            "weights",
+            format!("it has {} entries, but reverse has {}", weights.len, reverse.len),
+        ));
+    }
+    check_count("reverse", reverse.len, "ids")?;
+    check_count("num_unique", unique, "unique ids")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_stop_short_of_2_pow_31() {
+        let view = |len| View { address: 0, len, element: Element::I64 };
+        let message = |offsets, ids| Batch::of_size(view(offsets), view(ids), 1).err().map(|error| error.to_string());
+        assert_eq!(message(1 << 31, (1 << 31) - 1), None);
+        assert_eq!(message(2, 1 << 31).unwrap(), "indices: 2147483648 ids are too many; there must be fewer than 2^31");
+        assert!(message((1 << 31) + 1, 1).unwrap().starts_with("offsets: 2147483648 samples are too many"));
+    }
+}

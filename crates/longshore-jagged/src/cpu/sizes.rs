@@ -1,0 +1,60 @@
+//! `hash_size_cumsum`.
+
+use longshore_runtime::internal::parallel;
+use longshore_runtime::{Error, Result, Stream};
+use rayon::prelude::*;
+
+use super::{Index, changed_meanwhile, check_offsets, for_index, largest, output};
+use crate::batch::Batch;
+use crate::fault::{Fault, Kind};
+use crate::raw::Allocate;
+
+/// # Safety
+/// As [`crate::raw::hash_size_cumsum`].
+pub unsafe fn hash_size_cumsum(batch: &Batch, allocate: Allocate) -> Result<()> {
+    unsafe fn run<I: Index>(batch: &Batch, allocate: Allocate) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            let bases = bases::<I>(batch.offsets.as_slice(), batch.ids.as_slice(), batch.batch_size)?;
+            output(allocate, bases.len())?.copy_from_slice(&bases);
+            output(allocate, bases.len())?.iter_mut().zip(0..).for_each(|(start, group)| *start = I::of(group));
+        }
+        Ok(())
+    }
+    // SAFETY: as above.
+    unsafe { for_index!(batch.index(), run(batch, allocate)) }
+}
+
+/// Names the fault that a GPU has found.
+///
+/// # Safety
+/// The batch is valid memory of the stream's device.
+pub unsafe fn explain_sizes(stream: &Stream, batch: &Batch) -> Error {
+    unsafe fn run<I: Index>(stream: &Stream, batch: &Batch) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        let (offsets, ids) = unsafe { (batch.offsets.download::<I>(stream)?, batch.ids.download(stream)?) };
+        bases(&offsets, &ids, batch.batch_size).map(drop)
+    }
+    // SAFETY: as above.
+    unsafe { for_index!(batch.index(), run(stream, batch)) }.err().unwrap_or_else(changed_meanwhile)
+}
+
+fn bases<I: Index>(offsets: &[I], ids: &[I], batch_size: usize) -> Result<Vec<I>> {
+    let ids_of = |t: usize| &ids[offsets[t * batch_size].unsigned()..offsets[(t + 1) * batch_size].unsigned()];
+    let largest_ids: Vec<_> = parallel(|| {
+        let features = (0..(offsets.len() - 1) / batch_size).into_par_iter();
+        check_offsets(offsets, ids.len()).map(|()| features.map(|feature| largest(ids_of(feature))).collect())
+    })??;
+
+    let mut bases = vec![I::of(0)];
+    for (place, largest) in largest_ids.into_iter().enumerate() {
+        let room = I::MAX - bases[place].get();
+        if largest.is_some_and(|id| id >= room as usize) {
+            let value = ids_of(place).iter().find(|id| id.unsigned() >= room as usize).map_or(0, |id| id.get());
+            let kind = if value < 0 { Kind::NegativeId } else { Kind::KeyOverflow };
+            return Err(Fault { kind, place, value, limit: room - 1 }.into());
+        }
+        bases.push(I::of(bases[place].unsigned() + largest.map_or(0, |id| id + 1)));
+    }
+    Ok(bases)
+}

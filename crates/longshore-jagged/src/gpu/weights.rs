@@ -1,0 +1,82 @@
+//! The launches of `acc_weights_and_counts`.
+
+use longshore_runtime::internal::fill;
+use longshore_runtime::{Result, Stream};
+
+use super::Workspace;
+use super::args::WeightArgs;
+use super::kernels::Kernels;
+use crate::array::View;
+use crate::cpu;
+
+/// Up to here a float holds every whole number, so it can count without rounding.
+const EXACT_IN_A_FLOAT: usize = 1 << f32::MANTISSA_DIGITS;
+
+/// # Safety
+/// As [`crate::raw::acc_weights_and_counts`].
+pub unsafe fn acc_weights_and_counts(
+    stream: &Stream,
+    workspace: &mut Workspace,
+    weights: View,
+    reverse: View,
+    totals: View,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    unsafe { add_up(stream, workspace, [weights, reverse, totals], reverse.len > EXACT_IN_A_FLOAT) }
+}
+
+unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], whole_counts: bool) -> Result<()> {
+    let [weights, reverse, totals] = arrays;
+    let kernels = Kernels::of(stream.device(), reverse.element);
+    let (add, round) = (kernels.weights_add(weights.element), &kernels.weights_round);
+    let unique = totals.len / 2;
+    let lease = workspace.lease(stream, (0, 0), true)?;
+    let args = WeightArgs {
+        weights: weights.address,
+        reverse: reverse.address,
+        totals: totals.address,
+        verdict: lease.mailbox.address_on_device,
+        id_count: reverse.len as u32,
+        unique_count: unique as u32,
+        whole_counts: whole_counts.into(),
+        unused: 0,
+    };
+    lease.mailbox.clear();
+    // SAFETY: the caller vouches for the inputs and the output, and the mailbox is leased.
+    unsafe {
+        fill(stream, &totals.as_buffer(stream.device())?, 0)?;
+        add.launch(stream, add.tiles(reverse.len), &args)?;
+        if whole_counts {
+            round.launch(stream, round.tiles(unique), &args)?;
+        }
+    }
+    stream.synchronize()?;
+    let valid = lease.mailbox.is_empty();
+    lease.finish();
+    // SAFETY: the caller vouches for the input.
+    if valid { Ok(()) } else { Err(unsafe { cpu::explain_reverse(stream, reverse, unique) }) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Array;
+
+    /// A batch that needs them is too large for the virtual GPU. This one still passes its grid's cap.
+    #[test]
+    fn whole_counts_are_rounded_to_floats() {
+        const UNIQUE: usize = 65 * 256;
+        let Some(gpu) = longshore_testing::gpu() else { return };
+        let stream = Stream::new(gpu).unwrap();
+        let reverse: Vec<_> = (0..3 * UNIQUE).map(|n| (n % UNIQUE) as i64).collect();
+        let arrays = [
+            Array::from_slice(&stream, &vec![0.5_f32; reverse.len()]).unwrap(),
+            Array::from_slice(&stream, &reverse).unwrap(),
+            Array::from_slice(&stream, &vec![f32::NAN; 2 * UNIQUE]).unwrap(),
+        ];
+        let views = arrays.each_ref().map(|array| array.view("array", gpu).unwrap());
+        // SAFETY: the arrays outlive the call, which waits for its work.
+        unsafe { add_up(&stream, &mut Workspace::default(), views, true) }.unwrap();
+        assert!(arrays[2].to_vec::<f32>(&stream).unwrap() == [1.5, 3.0].repeat(UNIQUE));
+    }
+}

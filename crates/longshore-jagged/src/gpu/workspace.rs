@@ -1,0 +1,173 @@
+//! The memory that calls reuse, and waiting for a kernel's word to the host.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
+
+use longshore_runtime::internal::{fill, pinned_scratch, state};
+use longshore_runtime::{Buffer, Device, Error, Event, Result, Stream};
+use parking_lot::Mutex;
+
+use crate::fault::STATUS_WORDS;
+
+/// Memory for one call at a time, on any stream of one GPU.
+#[derive(Default)]
+pub struct Workspace {
+    scratch: Option<Buffer>,
+    /// Kernels that write here put the zeros back, which spares most calls from clearing it.
+    zeros: Option<Buffer>,
+    /// Whether a call was cut short before they could.
+    soiled: bool,
+    mailbox: Option<Mailbox>,
+    last_use: Option<Event>,
+}
+
+/// A workspace during a call.
+pub(super) struct Lease<'a> {
+    pub scratch: u64,
+    pub zeros: u64,
+    pub mailbox: Mailbox,
+    stream: &'a Stream,
+    capturing: bool,
+    workspace: &'a mut Workspace,
+    finished: bool,
+}
+
+/// Batches vary in size, and growing waits for the GPU.
+pub(super) fn with_room_to_grow(bytes: usize) -> usize {
+    bytes + (bytes / 4).min(16 << 20)
+}
+
+impl Workspace {
+    /// The device memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.scratch.iter().chain(&self.zeros).map(Buffer::len).sum()
+    }
+
+    /// Runs `call` with one of the device's workspaces. There are as many as calls have overlapped.
+    pub(crate) fn borrow<T>(stream: &Stream, call: impl FnOnce(&mut Self) -> T) -> T {
+        let idle = state::<Mutex<Vec<Self>>>(stream.device());
+        let mut workspace = idle.lock().pop().unwrap_or_default();
+        let result = call(&mut workspace);
+        idle.lock().push(workspace);
+        result
+    }
+
+    /// Starts a call that needs `(scratch, zeros)` bytes, and in which the host `waits` or does not.
+    pub(super) fn lease<'a>(&'a mut self, stream: &'a Stream, bytes: (usize, usize), waits: bool) -> Result<Lease<'a>> {
+        let device = stream.device();
+        let capturing = stream.is_capturing()?;
+        let fits = |buffer: &Option<Buffer>, bytes| buffer.as_ref().map_or(0, Buffer::len) >= bytes;
+        if capturing && waits {
+            let cause = "it is capturing a graph, but this call waits for the GPU; Deduplicator's enqueue does not";
+            return Err(Error::invalid("stream", cause));
+        }
+        if capturing && !(fits(&self.scratch, bytes.0) && fits(&self.zeros, bytes.1)) {
+            return Err(Error::invalid(
+                "max_ids",
+                "it is below this batch, and no workspace can grow in a graph capture",
+            ));
+        }
+
+        let mailbox = match &self.mailbox {
+            Some(mailbox) if mailbox.words.device() != device => {
+                let cause = format!("it is on {device}, but the workspace is on {}", mailbox.words.device());
+                return Err(Error::invalid("stream", cause));
+            }
+            Some(mailbox) => mailbox.clone(),
+            None => self.mailbox.insert(Mailbox::new(device)?).clone(),
+        };
+        if let Some(last_use) = self.last_use.as_ref().filter(|_| !capturing) {
+            stream.wait(last_use)?;
+        }
+        self.soiled |= !fits(&self.zeros, bytes.1);
+        for (buffer, bytes) in [(&mut self.scratch, bytes.0), (&mut self.zeros, bytes.1)] {
+            if !fits(buffer, bytes) {
+                *buffer = None;
+                *buffer = Some(device.allocate(with_room_to_grow(bytes))?);
+            }
+        }
+        if let Some(zeros) = self.zeros.as_ref().filter(|_| self.soiled) {
+            // SAFETY: the runtime's allocations outlive the work that is queued on them.
+            unsafe { fill(stream, zeros, 0) }?;
+            self.soiled = capturing;
+        }
+        if capturing {
+            stream.hold((self.scratch.clone(), self.zeros.clone()))?;
+        }
+        let [scratch, zeros] = [&self.scratch, &self.zeros].map(|buffer| buffer.as_ref().map_or(0, Buffer::address));
+        Ok(Lease { scratch, zeros, mailbox, stream, capturing, workspace: self, finished: false })
+    }
+}
+
+impl Lease<'_> {
+    /// Says that the next call must come after the work so far.
+    pub fn record(&mut self) -> Result<()> {
+        if !self.capturing {
+            self.workspace.last_use = Some(self.stream.record()?);
+        }
+        Ok(())
+    }
+
+    /// Says that all the work is queued, and is either recorded or over.
+    pub fn finish(mut self) {
+        self.finished = true;
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.workspace.soiled = true;
+            if !self.capturing {
+                // A kernel may yet write to the mailbox. The error that cut the call short is the one to report.
+                let _ = self.stream.synchronize();
+            }
+        }
+    }
+}
+
+/// Pinned words that a kernel writes to the host, the first one last.
+#[derive(Clone)]
+pub(super) struct Mailbox {
+    words: Buffer,
+    pub address_on_device: u64,
+}
+
+impl Mailbox {
+    const EMPTY: i64 = -1;
+    /// After this long the stream has other work to do first, or has failed.
+    const PATIENCE: Duration = Duration::from_millis(1);
+
+    fn new(device: Device) -> Result<Self> {
+        let words = pinned_scratch(device, 8 * STATUS_WORDS)?;
+        Ok(Self { address_on_device: words.address_on(device)?, words })
+    }
+
+    fn words(&self) -> &[AtomicI64; STATUS_WORDS] {
+        // SAFETY: the buffer is aligned host memory of this size, which the host only touches through atomics.
+        unsafe { &*(self.words.address() as *const _) }
+    }
+
+    pub fn clear(&self) {
+        self.words()[0].store(Self::EMPTY, Ordering::SeqCst);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.words()[0].load(Ordering::Acquire) == Self::EMPTY
+    }
+
+    /// Watches for the words, which come sooner than the end of the stream's work.
+    pub fn receive(&self, stream: &Stream) -> Result<[i64; STATUS_WORDS]> {
+        let start = Instant::now();
+        while self.is_empty() && start.elapsed() < Self::PATIENCE {
+            std::hint::spin_loop();
+        }
+        if self.is_empty() {
+            stream.synchronize()?;
+        }
+        if self.is_empty() {
+            return Err(Error::System("a kernel ended without reporting to the host".into()));
+        }
+        Ok(self.words().each_ref().map(|word| word.load(Ordering::Relaxed)))
+    }
+}

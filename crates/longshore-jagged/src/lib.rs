@@ -1,0 +1,52 @@
+//! Drops repeated ids from a jagged batch, with the results of FBGEMM's operators.
+//!
+//! ```
+//! use longshore_jagged::{Array, Options, Tables, unique_indices};
+//! use longshore_runtime::{Device, Stream};
+//!
+//! let stream = Stream::new(Device::default())?;
+//! let array = |values: &[i64]| Array::from_slice(&stream, values);
+//!
+//! // Features 0 and 1 share a table of 10 rows, and feature 2 has one of 5. Each has two samples.
+//! let tables = Tables { hash_size_cumsum: array(&[0, 0, 10, 15])?, hash_size_offsets: array(&[0, 2, 2, 3])? };
+//! let offsets = array(&[0, 2, 3, 5, 6, 6, 8])?;
+//! let indices = array(&[7, 3, 7, 3, 9, 1, 4, 4])?;
+//!
+//! let found = unique_indices(&stream, &tables, &offsets, &indices, Options::default())?;
+//! assert_eq!(found.unique.to_vec::<i64>(&stream)?, [1, 3, 7, 9, 4]);
+//! assert_eq!(found.reverse.to_vec::<i64>(&stream)?, [2, 1, 2, 1, 3, 0, 4, 4]);
+//! # Ok::<(), longshore_runtime::Error>(())
+//! ```
+//!
+//! # Design
+//!
+//! - **Ids are ranked, not sorted.** A table that fits gets a bit for each row, and an id's place is
+//!   the number of bits set before its own. Other ids go through a hash table, and only the unique
+//!   ones are sorted.
+//! - **The GPU chooses the method**, table by table, at every call. The host never reads the tables,
+//!   and remembers nothing about them.
+//! - **The host waits only for the count**, which a kernel writes to pinned memory before the
+//!   outputs are written. [`Deduplicator::enqueue`] does not wait at all.
+//! - **Kernels check what they read.** Bad input becomes an error, never a stray access.
+
+mod array;
+mod batch;
+mod cpu;
+mod fault;
+mod gpu;
+mod operators;
+mod raw;
+
+pub use array::{Array, Element, Scalar};
+pub use batch::Options;
+pub use operators::{Deduplicator, Enqueued, Tables, Unique, acc_weights_and_counts, hash_size_cumsum, unique_indices};
+
+/// The operators on borrowed memory, for bindings that allocate their own outputs. It may change in
+/// any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::array::View;
+    pub use crate::fault::{STATUS_WORDS, read_status};
+    pub use crate::gpu::Workspace;
+    pub use crate::raw::*;
+}

@@ -1,0 +1,1 @@
+"""Longshore inside other projects, with no change to them."""

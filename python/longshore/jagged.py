@@ -1,0 +1,166 @@
+"""Drops repeated ids from a jagged batch, with the results of FBGEMM's operators.
+
+Arrays have one dimension and lie on one device, and results are of the kind that came in. Work goes on `stream`,
+by default torch's current one, and is over when that stream is.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from longshore import _native
+
+__all__ = ["Deduplicator", "Enqueued", "acc_weights_and_counts", "hash_size_cumsum", "unique_indices"]
+
+
+def unique_indices(
+    hash_size_cumsum: Any,
+    hash_size_offsets: Any,
+    offsets: Any,
+    indices: Any,
+    *,
+    sorted: bool = True,
+    return_counts: bool = False,
+    return_features: bool = False,
+    stream: Any = None,
+) -> tuple[Any, ...]:
+    """FBGEMM's `jagged_unique_indices`. Returns `lengths, offsets, unique, reverse`, and waits once, for the count.
+
+    Args:
+        hash_size_cumsum: Each of the T features' first key, and the end of the last table. An id's key is its
+            feature's first key plus the id. Features that share a table have the same first key.
+        hash_size_offsets: Where each group of features starts, from 0 to T. A group's unique ids are dealt evenly
+            to its samples in `lengths`.
+        offsets: Where each sample's ids start, feature by feature: T * B + 1 entries.
+        indices: The ids. All four arrays are int32, or all are int64.
+        sorted: If false, each table's unique ids may come in any order, which is faster for very large tables.
+        return_counts: Also return how often each unique id occurs.
+        return_features: Also return, last, the lowest feature that holds each unique id.
+    """
+    arrays = hash_size_cumsum, hash_size_offsets, offsets, indices
+    if stream is None:
+        return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True)
+    with _on(stream, *arrays):
+        return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True)
+
+
+def hash_size_cumsum(offsets: Any, indices: Any, batch_size: int, *, stream: Any = None) -> tuple[Any, Any]:
+    """FBGEMM's `jagged_hash_size_cumsum`: a table for each feature, just large enough for its ids.
+
+    Returns `hash_size_cumsum, hash_size_offsets`. It waits once, to learn whether the input was valid.
+    """
+    if stream is None:
+        return _native.hash_size_cumsum(offsets, indices, batch_size)
+    with _on(stream, offsets, indices):
+        return _native.hash_size_cumsum(offsets, indices, batch_size)
+
+
+def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, stream: Any = None) -> Any:
+    """FBGEMM's `jagged_acc_weights_and_counts`: each unique id's sum of weights and count, as float32 `[U, 2]`.
+
+    Weights are float16, bfloat16, float32 or float64. A count is exact, and rounded once. A sum of n weights is
+    within `n * 2**-24` times the sum of their magnitudes. It waits once, to learn whether `reverse` was in range.
+    """
+    if stream is None:
+        return _native.acc_weights_and_counts(weights, reverse, num_unique)
+    with _on(stream, weights, reverse):
+        return _native.acc_weights_and_counts(weights, reverse, num_unique)
+
+
+@dataclass(frozen=True)
+class Enqueued:
+    """What `Deduplicator.enqueue` leaves on the device.
+
+    `unique`, `counts` and `features` are as long as the indices, and padded with 0, 0 and -1. After bad input they
+    are all padding, and the other arrays are zeros. `status` is int64: the number of unique ids, then a word that
+    is 0 unless the input was bad, then details for `check`.
+    """
+
+    status: Any
+    lengths: Any
+    offsets: Any
+    unique: Any
+    reverse: Any
+    counts: Any
+    features: Any
+
+    @property
+    def num_unique(self) -> Any:
+        """The number of unique ids, as a view of one entry on the device. It does not wait."""
+        return self.status[:1]
+
+    def check(self) -> int:
+        """Waits for the current stream. Returns the number of unique ids, or raises what was wrong with the input."""
+        return _native.read_status(self.status.tolist())
+
+
+class Deduplicator:
+    """Deduplicates batches for one set of tables, in a workspace of its own.
+
+    It makes room for batches of up to `max_ids`. A larger one makes the workspace grow, unless a graph is being
+    captured. The tables are not copied, and each call reads them anew.
+    """
+
+    def __init__(self, hash_size_cumsum: Any, hash_size_offsets: Any, max_ids: int = 0) -> None:
+        self._tables = hash_size_cumsum, hash_size_offsets
+        self._workspace = _native.Workspace(hash_size_cumsum, hash_size_offsets, max_ids)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The device memory that it holds."""
+        return self._workspace.bytes
+
+    def unique_indices(
+        self,
+        offsets: Any,
+        indices: Any,
+        *,
+        sorted: bool = True,
+        return_counts: bool = False,
+        return_features: bool = False,
+        stream: Any = None,
+    ) -> tuple[Any, ...]:
+        """As the function `unique_indices`."""
+        return self._call((*self._tables, offsets, indices), (sorted, return_counts, return_features), True, stream)
+
+    def enqueue(
+        self,
+        offsets: Any,
+        indices: Any,
+        *,
+        sorted: bool = True,
+        return_counts: bool = False,
+        return_features: bool = False,
+        stream: Any = None,
+    ) -> Enqueued:
+        """As `unique_indices`, but the host never waits, so it can be captured in a CUDA graph."""
+        options = sorted, return_counts, return_features
+        status, lengths, offsets, unique, reverse, *more = self._call(
+            (*self._tables, offsets, indices), options, False, stream
+        )
+        counts, features = more[0] if return_counts else None, more[-1] if return_features else None
+        return Enqueued(status, lengths, offsets, unique, reverse, counts, features)
+
+    def _call(
+        self, arrays: tuple[Any, Any, Any, Any], options: tuple[bool, bool, bool], wait: bool, stream: Any
+    ) -> tuple[Any, ...]:
+        if stream is None:
+            return _native.unique_indices(arrays, *options, self._workspace, wait)
+        with _on(stream, *arrays):
+            return _native.unique_indices(arrays, *options, self._workspace, wait)
+
+
+@contextmanager
+def _on(stream: Any, *arrays: Any) -> Iterator[None]:
+    """Makes `stream` current, and keeps torch from reusing the arrays' memory before it has passed the call."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(stream, torch.cuda.Stream):
+        raise TypeError(f"stream: expected a torch.cuda.Stream or None, found {type(stream)}")
+    for array in arrays:
+        if (device := getattr(array, "device", "cpu")) != stream.device:
+            raise ValueError(f"stream: it is on {stream.device}, but an array is on {device}")
+        array.record_stream(stream)
+    with torch.cuda.stream(stream):
+        yield
