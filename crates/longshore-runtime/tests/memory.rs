@@ -4,7 +4,7 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Checksum, alone};
+use common::{Checksum, alone, is_hip_5};
 use longshore_runtime::internal::registered;
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, EventOptions, Stream};
 use longshore_testing::{all_gpus, devices, gpu, on_device};
@@ -89,7 +89,8 @@ fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
     alone(&[], || {
         let (stream, out) = (Stream::new(gpu).unwrap(), gpu.allocate(4096).unwrap());
-        let (own, registered) = (on_device(&stream, &pattern(4096)), gpu.allocate_registered(4096).unwrap());
+        let (own, registered) = (gpu.allocate(4096).unwrap(), gpu.allocate_registered(4096).unwrap());
+        stream.fill(&own, 7).unwrap();
         let paused = rig.pause();
         stream.copy(&registered, &own).unwrap();
         stream.copy(&out, &registered).unwrap();
@@ -98,9 +99,11 @@ fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
         assert_eq!(rig.live(), before);
 
         drop(paused);
-        assert!(stream.read::<u8>(&out).unwrap() == pattern(4096));
         gpu.synchronize().unwrap();
-        assert_eq!((rig.live().device, rig.live().registrations), (before.device - 1, before.registrations - 1));
+        assert_eq!(rig.live().device, before.device - 1);
+        // HIP 5 keeps registrations of its own.
+        assert!(is_hip_5(gpu) || rig.live().registrations == before.registrations - 1);
+        assert!(stream.read::<u8>(&out).unwrap() == [7; 4096]);
     });
 }
 

@@ -12,8 +12,12 @@ use crate::{Buffer, Device, Result, Stream};
 
 /// As the prelude's `LS_ARGUMENT_ALIGNMENT`.
 const ALIGNMENT: usize = 256;
-/// A stream's blocks double up to this size: one that launches once takes no more than it needs.
-const LARGEST_BLOCK: usize = 1 << 20;
+
+/// What a stream's blocks double up to; one that launches once takes no more than it needs. Enough
+/// slots to share the cost of an event, and few enough to stay in the CPU's cache.
+fn largest_block(slot: usize) -> usize {
+    (16 * slot).clamp(64 << 10, 1 << 20)
+}
 
 /// Pinned slots that the host writes arguments to, and the place where kernels read them.
 pub(crate) struct Block {
@@ -29,7 +33,7 @@ impl Block {
             Some(full) if slot <= full.on_gpu.len() => full.on_gpu.clone(),
             _ => scratch(device, slot)?,
         };
-        let doubled = full.map_or(0, |full| (2 * full.pinned.len()).min(LARGEST_BLOCK));
+        let doubled = full.map_or(0, |full| (2 * full.pinned.len()).min(largest_block(slot)));
         Ok(Self { pinned: pinned_scratch(device, slot.max(doubled))?, used: 0, on_gpu })
     }
 
