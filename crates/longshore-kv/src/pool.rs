@@ -1,5 +1,7 @@
 //! A pinned pool of host slots beside an engine's cache.
 
+mod borrowed;
+
 use std::ops::Range;
 use std::sync::Arc;
 

@@ -1,5 +1,7 @@
 //! What `longshore.kv` calls.
 
+mod engine;
+
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ type Object<'py> = Bound<'py, PyAny>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(copy_rows, module)?)?;
+    engine::register(module)?;
     module.add_class::<HostPool>()?;
     module.add_class::<PoolMemory>()?;
     module.add_class::<Transfer>()
