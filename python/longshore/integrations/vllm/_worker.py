@@ -1,0 +1,115 @@
+"""The worker: vLLM's jobs as transfers of a pool."""
+
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from vllm.logger import init_logger
+from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
+
+from longshore import _native, kv
+from longshore.integrations._counters import Counters, Totals
+from longshore.integrations.vllm._blocks import as_bfloat16, blocks_and_slots, layers_and_groups
+
+# vLLM shows only the loggers beneath its own.
+_log = init_logger("vllm.longshore")
+
+
+class _Job(NamedTuple):
+    id: int
+    transfers: list[kv.Transfer]
+    bytes: int
+
+
+class _Queue:
+    """Jobs that run in the order in which they came."""
+
+    def __init__(self, direction: str, device: Any) -> None:
+        self.direction = direction
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.jobs: deque[_Job] = deque()
+
+
+class Worker(OffloadingWorker):  # type: ignore[misc]
+    """One rank's transfers. A job that fails raises, from the call that submits it or that finds it ended."""
+
+    def __init__(
+        self,
+        kv_caches: Any,
+        chunks: int,
+        blocks_per_chunk: int,
+        block_quota: int | None,
+        packed: bool,
+        name: str | None,
+    ) -> None:
+        layers, self._groups = layers_and_groups(kv_caches)
+        if packed:
+            layers = [as_bfloat16(layer) for layer in layers]
+        slots, start = chunks * blocks_per_chunk, time.monotonic()
+        # vLLM starts even if not one chunk fits, and then submits no jobs.
+        self._pool = kv.HostPool(
+            layers, max(slots, 1), blocks_per_chunk, block_quota=block_quota, packed=packed, name=name
+        )
+        _log.info(
+            "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s",
+            chunks,
+            slots * sum(layer[0].nbytes for layer in layers) / 1e9,
+            time.monotonic() - start,
+            _native.block_quota(self._pool._pool),
+            ", packed" if packed else "",
+            ", shared by all ranks" if name else "",
+        )
+        self._blocks_per_chunk = blocks_per_chunk
+        self._counters = Counters(_log, "KV offloading")
+        self._queues = [_Queue(direction, layers[0].device) for direction in ("save", "load", "load")]
+        self._stores, self._loads, self._expedited_loads = self._queues
+
+    def submit_store(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
+        return self._submit(self._stores, job_id, src_spec, dst_spec)
+
+    def submit_load(self, job_id: int, src_spec: Any, dst_spec: Any, expedited: bool = False) -> bool:
+        return self._submit(self._expedited_loads if expedited else self._loads, job_id, dst_spec, src_spec)
+
+    def get_finished(self) -> list[TransferResult]:
+        results = []
+        for queue in self._queues:
+            while queue.jobs and all(transfer.done() for transfer in queue.jobs[0].transfers):
+                job = queue.jobs.popleft()
+                seconds = sum(transfer.seconds or 0.0 for transfer in job.transfers)
+                results.append(TransferResult(job.id, True, job.bytes, seconds))
+        return results
+
+    def wait(self, job_ids: set[int]) -> None:
+        for queue in self._queues:
+            for job in queue.jobs:
+                if job.id in job_ids:
+                    for transfer in job.transfers:
+                        transfer.synchronize()
+
+    def shutdown(self) -> None:
+        for queue in self._queues:
+            queue.jobs.clear()
+        self._pool.close()
+        self._counters.report()
+
+    def counters(self) -> dict[str, Totals]:
+        """The "save" and "load" totals of this rank."""
+        return self._counters.totals()
+
+    def _submit(self, queue: _Queue, job_id: int, gpu_spec: Any, host_spec: Any) -> bool:
+        shares = blocks_and_slots(gpu_spec, host_spec.block_ids, self._blocks_per_chunk)
+        work = [(group, *share) for group, share in zip(self._groups, shares, strict=True) if len(share[0])]
+        if queue.stream is not None:
+            # The model may still be writing the blocks of a store, or zeroing those of a load.
+            queue.stream.wait_stream(torch.cuda.current_stream(queue.stream.device_index))
+        transfers = [
+            self._pool.save(blocks, slots, group.stored, queue.stream)
+            if queue is self._stores
+            else self._pool.load(blocks, slots, group.loaded, queue.stream)
+            for group, blocks, slots in work
+        ]
+        queue.jobs.append(_Job(job_id, transfers, sum(group.block_bytes * len(blocks) for group, blocks, _ in work)))
+        for transfer in transfers:
+            self._counters.add(queue.direction, transfer)
+        return True

@@ -1,0 +1,119 @@
+"""SGLang's real pools and transfer engine, with the plug-in loaded by SGLang's own loader."""
+
+import os
+import weakref
+from unittest import mock
+
+import stand_ins
+import torch
+
+stand_ins.for_sglang()
+
+from sglang.srt.plugins import load_plugins  # noqa: E402
+
+with mock.patch.dict(os.environ, LONGSHORE_SGLANG="1"):
+    load_plugins()
+
+from sglang.srt.mem_cache import device_pool_info as infos  # noqa: E402
+from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine  # noqa: E402
+from sglang.srt.mem_cache.pool_host import base, common, mha, mla  # noqa: E402
+
+from longshore.integrations.sglang import _pools  # noqa: E402
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def without_longshore():
+    """Pools that are built meanwhile stay SGLang's own."""
+    return mock.patch.object(_pools, "refusal", return_value="it is the one to compare with")
+
+
+def random_rows(*shape):
+    """Any bits, as bf16."""
+    return torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, device=DEVICE).view(torch.bfloat16)
+
+
+def _pointers(buffers):
+    return torch.tensor([buffer.data_ptr() for buffer in buffers], dtype=torch.uint64, device=buffers[0].device)
+
+
+def mha_info(keys, values, page, layout="nhd"):
+    buffers = infos.KVBuffers(
+        k=tuple(keys),
+        v=tuple(values),
+        k_data_ptrs=_pointers(keys),
+        v_data_ptrs=_pointers(values),
+        layout=infos.KVBufferLayout(layout),
+    )
+    key, value = keys[0], values[0]
+    return infos.MHABufferInfo(
+        buffers=buffers,
+        page_size=page,
+        head_num=key.shape[1],
+        head_dim=key.shape[-1],
+        v_head_dim=value.shape[-1],
+        dtype=key.dtype,
+        device=key.device,
+    )
+
+
+def mla_info(layers, page, owned=None, of=None):
+    width = layers[0].shape[-1]
+    return infos.MLABufferInfo(
+        buffers=tuple(layers),
+        data_ptrs=_pointers(layers),
+        layer_indices=tuple(owned or range(len(layers))),
+        device_layer_num=of or len(layers),
+        page_size=page,
+        kv_lora_rank=width - 32,
+        qk_rope_head_dim=32,
+        kv_cache_dim=width,
+        dtype=layers[0].dtype,
+        device=layers[0].device,
+    )
+
+
+def host_pool(info, layout, tokens, cls=None, **options):
+    if isinstance(info, infos.MLABufferInfo):
+        cls, options = cls or mla.MLATokenToKVPoolHost, {"target_layer_num": len(info.buffers), **options}
+    options = {"pin_memory": info.device.type == "cuda", **options}
+    with base.host_memory_budget_scope(1 << 40):  # SGLang would otherwise want 10 GiB to spare.
+        pool = (cls or mha.get_mha_host_pool_cls(info))(
+            info,
+            host_to_device_ratio=1,
+            host_size=0,
+            page_size=info.page_size * options.get("dcp_size", 1),
+            layout=layout,
+            device_capacity_tokens=tokens // 2,
+            start_layer=0,
+            end_layer=0,
+            host_token_capacity=tokens,
+            **options,
+        )
+    if pool.pin_memory and pool.longshore_carrier is None:
+        # SGLang unregisters only in `destroy`, and a later pool may get the same addresses.
+        weakref.finalize(pool, common._cuda_host_unregister, pool.kv_buffer)
+    return pool
+
+
+def engine_for(layout):
+    return L2TransferEngine("direct" if layout == "page_first_direct" else "kernel")
+
+
+def transfer(pool, host_indices, device_indices, is_save=False, **options):
+    """With its indices where SGLang's cache controller puts them."""
+    if pool.layout != "page_first_direct":
+        device_indices = device_indices.to(pool._transfer_device)
+        if not (is_save and pool.can_use_write_back_jit):
+            host_indices = host_indices.to(pool._transfer_device)
+    return L2Transfer(pool, None, host_indices, device_indices, **options)
+
+
+def save(pool, slots, tokens):
+    transfers = [transfer(pool, slots, tokens, is_save=True)]
+    engine_for(pool.layout).submit_device_to_host(transfers).finish_event.synchronize()
+
+
+def load(pool, slots, tokens, layers=None, **options):
+    transfers, layers = [transfer(pool, slots, tokens, **options)], layers or pool.target_layer_num
+    engine_for(pool.layout).submit_host_to_device(transfers, transfer_layer_id_max=layers).finish_event.synchronize()

@@ -1,0 +1,202 @@
+"""The spec as vLLM's factory makes it, and its worker through vLLM's interface."""
+
+import logging
+import uuid
+
+import pytest
+import torch
+
+pytest.importorskip("vllm", reason="`scripts/engines` installs it")
+
+import vllm_rig as rig
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BLOCKS = 48
+PACKED = {**rig.LONGSHORE, "packed": True}
+
+# Each tensor's page, and the bytes of it that each cache group uses.
+SHAPES = {
+    "plain": ([4096] * 3, None),
+    "large pages": ([96 << 10] * 3, None),
+    "padded": ([640] * 2, [{0: 576, 1: 576}]),
+    "groups": ([1024, 1024, 512], [{0: 1024, 1: 1024, 2: 512}, {0: 1000, 1: 1000}, {2: 129}]),
+}
+
+
+def random_pages(widths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(-128, 128, (BLOCKS, width), generator=generator).to(DEVICE, torch.int8) for width in widths]
+
+
+def play(shape, per_chunk, extra):
+    """Stores blocks 1 to 7 of each group's sequence and loads 3 to 5 elsewhere. The cache, and the jobs' bytes."""
+    widths, groups = SHAPES[shape]
+    tensors, count = random_pages(widths), len(groups or [0])
+    worker = rig.worker(rig.caches(tensors, groups), 32, extra, per_chunk=per_chunk)
+    order = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(1)).tolist()
+    sources, targets = order[: 7 * count], order[7 * count : 10 * count]
+
+    def chunks(position, size):
+        own = sorted({block // per_chunk for block in range(position, position + size)})
+        return [31 - 8 * group - chunk for group in range(count) for chunk in own]
+
+    expected = [tensor.cpu().clone() for tensor in tensors]
+    for n, group in enumerate(groups or [dict(enumerate(widths))]):
+        for tensor, used in group.items():
+            expected[tensor][targets[3 * n : 3 * n + 3], :used] = expected[tensor][
+                sources[7 * n + 2 : 7 * n + 5], :used
+            ]
+
+    stored = rig.finish(worker, rig.store(worker, *rig.job(sources, chunks(1, 7), [7] * count, [1] * count)))
+    loaded = rig.finish(worker, rig.load(worker, *rig.job(targets, chunks(3, 3), [3] * count, [3] * count)))
+    worker.shutdown()
+    assert all(torch.equal(tensor.cpu(), wanted) for tensor, wanted in zip(tensors, expected, strict=True))
+    assert stored.transfer_time > 0 and loaded.transfer_time > 0
+    return stored.transfer_size, loaded.transfer_size
+
+
+@pytest.mark.parametrize("per_chunk", [1, 4])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_load_brings_back_what_was_stored_and_nothing_else(shape, per_chunk):
+    widths, groups = SHAPES[shape]
+    block_bytes = sum(sum(group.values()) for group in groups) if groups else sum(widths)
+    assert play(shape, per_chunk, rig.LONGSHORE) == (7 * block_bytes, 3 * block_bytes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("per_chunk", [1, 4])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_vllms_own_worker_does_the_same(shape, per_chunk):
+    assert play(shape, per_chunk, {}) == play(shape, per_chunk, rig.LONGSHORE)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_packing_changes_no_bit(shape):
+    assert play(shape, 4, PACKED) == play(shape, 4, rig.LONGSHORE)
+
+
+def test_the_counters_show_the_ratio_of_packing():
+    cache = torch.randn(BLOCKS, 4096, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.bfloat16)
+    worker = rig.worker(rig.caches([cache.view(torch.int8)]), 4, PACKED)
+    rig.finish(worker, rig.store(worker, *rig.job([0, 1], [3, 1])))
+    rig.finish(worker, rig.load(worker, *rig.job([8, 9], [3, 1])))
+    assert torch.equal(cache[8:10], cache[:2])
+    assert all(1.25 < totals.bytes / totals.link_bytes < 4 / 3 for totals in worker.counters().values())
+
+
+def test_a_group_may_have_no_blocks_in_a_job():
+    (tensor,) = random_pages([256])
+    worker, expected = rig.worker(rig.caches([tensor], [{0: 256}] * 2), 4, per_chunk=4), tensor.clone()
+    expected[9] = expected[5]
+    rig.finish(worker, rig.store(worker, *rig.job([5], [2], [0, 1], [3, 2])))
+    assert rig.finish(worker, rig.load(worker, *rig.job([], [], [0, 0]))).transfer_size == 0
+    rig.finish(worker, rig.load(worker, *rig.job([9], [2], [0, 1], [3, 2]), expedited=True))
+    assert torch.equal(tensor, expected)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "chunks", "error"),
+    [([BLOCKS], [0], IndexError), ([0], [4], IndexError), ([0], [-1], IndexError), ([0], [0, 1], ValueError)],
+)
+def test_a_bad_job_raises_and_is_never_reported_as_finished(blocks, chunks, error):
+    worker = rig.worker(rig.caches(random_pages([4096])), 4)
+    for submit in (rig.store, rig.load):
+        with pytest.raises(error):
+            submit(worker, *rig.job(blocks, chunks))
+    assert worker.get_finished() == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"extra": {**rig.LONGSHORE, "secondary_tiers": [{"type": "fs"}]}}, r"secondary_tiers \(fs\)"),
+        ({"canonical_layout": True}, "canonical_layout"),
+        ({"extra": PACKED, "dtype": "fp8"}, "only a bfloat16 cache packs, and this one is fp8"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(settings, words):
+    with pytest.raises(ValueError, match=words):
+        rig.spec(4096, 4, **settings)
+
+
+def test_the_log_and_the_counters_show_it_at_work(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    caplog.set_level(logging.INFO, "vllm")
+    worker = rig.worker(rig.caches(random_pages([1 << 16])), 160, {**rig.LONGSHORE, "block_quota": 7})
+    assert "160 chunks, 0.01 GB pinned in" in caplog.text and "block quota 7" in caplog.text
+    for blocks in ([1, 2], [3]):
+        rig.finish(worker, rig.store(worker, *rig.job(blocks, blocks)))
+    totals = worker.counters()
+    assert (totals["save"].transfers, totals["save"].bytes, totals["load"].transfers) == (2, 3 << 16, 0)
+    worker.shutdown()
+    assert "saved 2 transfers" in caplog.messages[-1]
+
+
+@pytest.mark.gpu
+def test_jobs_wait_for_the_model_and_for_their_own_queue_only():
+    (tensor,) = random_pages([4096])
+    worker, model = rig.worker(rig.caches([tensor]), 4), torch.cuda.Stream()
+    tensor[1].fill_(0)  # The first launch of a kernel waits for the whole GPU.
+    rig.finish(worker, rig.store(worker, *rig.job([0], [0])))
+    with torch.cuda.stream(model):
+        torch.cuda._sleep(500_000_000)
+        tensor[1].fill_(7)
+        tensor[2].fill_(0)
+        held = [rig.store(worker, *rig.job([1], [1])), rig.load(worker, *rig.job([2], [0]))]
+    held.append(rig.load(worker, *rig.job([3], [0])))
+
+    rig.finish(worker, rig.load(worker, *rig.job([4], [0]), expedited=True))
+    worker.wait(set(held))
+    assert [result.job_id for result in worker.get_finished()] == held
+    rig.finish(worker, rig.load(worker, *rig.job([5], [1])))
+    assert all(torch.equal(tensor[block], tensor[0]) for block in (2, 3, 4)) and (tensor[5] == 7).all()
+
+
+def test_ranks_with_different_data_keep_apart():
+    engine_id, tensors = uuid.uuid4().hex, [random_pages([4096], seed)[0] for seed in range(2)]
+    workers = [rig.worker(rig.caches([tensors[n]]), 4, rank=n, ranks=2, engine_id=engine_id) for n in range(2)]
+    for worker in workers:
+        rig.finish(worker, rig.store(worker, *rig.job([0], [3])))
+    for worker, tensor in zip(workers, tensors, strict=True):
+        rig.finish(worker, rig.load(worker, *rig.job([1], [3])))
+        assert torch.equal(tensor[1], tensor[0])
+
+
+def test_ranks_share_on_rocm_too(monkeypatch):
+    monkeypatch.setattr(rig.cpu_spec.current_platform, "is_rocm", lambda: True)
+    assert not rig.spec(4096, 4, {}, ranks=2, replicated_layout=True).replicated_layout
+    assert rig.spec(4096, 4, ranks=2, replicated_layout=True).replicated_layout
+
+
+def run_rank(rank, meeting_place):
+    """One of two ranks of an MLA model, driven by vLLM's connector, which has only rank 0 store."""
+    from vllm.distributed import parallel_state
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common, worker
+
+    torch.distributed.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=2)
+    group = parallel_state.GroupCoordinator([[0, 1]], 0, "gloo", use_device_communicator=False)
+    parallel_state._TP = parallel_state._PP = group
+
+    (tensor,), (original,) = random_pages([4096], seed=rank), random_pages([4096], seed=0)
+    spec = rig.spec(4096, 4, rank=rank, ranks=2, engine_id="the same", replicated_layout=True)
+    connector = worker.OffloadingConnectorWorker(spec, None, None)
+    connector.worker = spec.create_worker(rig.caches([tensor]))
+
+    def step(loads, stores):
+        metadata = common.OffloadingConnectorMetadata(load_jobs=loads, store_jobs=stores)
+        connector.prepare_store_kv(metadata)
+        connector.start_kv_transfers(metadata)
+        while not connector.build_connector_worker_meta():
+            connector.get_finished(set())
+        group.barrier()
+
+    step({}, {1: common.TransferJob("request", *rig.job([5, 6], [3, 1]))})
+    step({2: common.TransferJob("request", *reversed(rig.job([8, 9], [3, 1])))}, {})
+    assert torch.equal(tensor[8:10], original[5:7])
+    assert connector.worker.counters()["save"].transfers == (rank == 0)
+    connector.shutdown()
+
+
+def test_a_rank_loads_what_only_rank_0_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "ranks",), nprocs=2)
