@@ -10,6 +10,7 @@ import argparse
 import statistics
 from pathlib import Path
 
+import kv_chart
 import torch
 from kv_cases import BULK_TOKENS, CASES, POOL_TOKENS, Case
 from kv_timing import Link, Model, Tables, Work, event, in_turns, wall_seconds
@@ -18,7 +19,6 @@ from peers import sglang
 from longshore import kv
 
 SMALL_TOKENS = 64
-LARGER_QUOTA = 8
 
 
 class Bench:
@@ -29,7 +29,7 @@ class Bench:
         self.link = Link()
         self.kernels = peer_folder and sglang.Kernels(peer_folder, {case.row_bytes for case in CASES})
         self.models = Model.decode_and_prefill()
-        self.tables = Tables()
+        self.tables, self.shares = Tables(), Tables()
 
     def run(self, case: Case, layout: str) -> None:
         with Contest(self, case, layout) as contest:
@@ -60,6 +60,7 @@ class Bench:
         rates = {name: BULK_TOKENS * case.token_bytes / time for name, time in seconds.items()}
         cells = {name: f"{rate / 1e9:.1f} ({rate / link_rate:.3f})" for name, rate in rates.items()}
         self.tables[table][case.name] = {"link GB/s": f"{link_rate / 1e9:.1f}", **cells}
+        self.shares[table][case.name] = {name: rate / link_rate for name, rate in rates.items()}
         return link_rate
 
 
@@ -72,17 +73,13 @@ class Contest:
         self.cache = bench.memory[: case.token_bytes * POOL_TOKENS].view(shape)
         layers = [tuple(layer) for layer in self.cache.unbind(1)]
         self.pool = kv.HostPool(layers, POOL_TOKENS, case.page_tokens, layout)
-        self.savers = {"Longshore": self.pool}
-        if case.page_tokens == 1 and layout == "page_first":
-            self.savers[f"quota {LARGER_QUOTA}"] = kv.HostPool(layers, POOL_TOKENS, 1, layout, LARGER_QUOTA)
         self.peer = bench.kernels and sglang.Pool(bench.kernels, self.cache, bench.pinned, layout, case.page_tokens)
 
     def __enter__(self) -> "Contest":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for pool in self.savers.values():
-            pool.close()
+        self.pool.close()
 
     def slots(self, tokens: int, seed: int) -> torch.Tensor:
         return torch.from_numpy(self.case.random_pages(tokens, seed))
@@ -94,9 +91,7 @@ class Contest:
 
     def saves(self) -> dict[str, Work]:
         device, host = self.slots(BULK_TOKENS, 3).cuda(), self.slots(BULK_TOKENS, 2)
-        rivals: dict[str, Work] = {
-            name: lambda pool=pool: pool.save(device, host) for name, pool in self.savers.items()
-        }
+        rivals: dict[str, Work] = {"Longshore": lambda: self.pool.save(device, host)}
         return rivals | ({"SGLang": self.peer.saver(device, host)} if self.peer else {})
 
     def check(self) -> None:
@@ -131,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sglang", type=Path, metavar="FOLDER", help="where get-sglang put SGLang's sources")
     parser.add_argument("--case", action="append", choices=[case.name for case in CASES], help="run only this case")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the page_first rates")
     arguments = parser.parse_args()
 
     bench = Bench(arguments.sglang)
@@ -140,6 +136,8 @@ def main() -> None:
             if not arguments.case or case.name in arguments.case:
                 bench.run(case, layout)
     print(bench.tables)
+    if arguments.chart:
+        kv_chart.draw({title: rows for title, rows in bench.shares.items() if "page_first" in title}, arguments.chart)
 
 
 if __name__ == "__main__":

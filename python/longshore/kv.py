@@ -81,9 +81,9 @@ class HostPool:
         if not isinstance(packed, bool):
             raise TypeError(f"packed: expected a bool, found {type(packed)}")
         self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, packed, name, _PinningLog())
-        self._is_packed, self._host_layers = packed, []
-        if not packed:
-            self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), int(slots), layers)
+        self._is_packed, self._slots = packed, int(slots)
+        self._layers = [tuple(layer) if isinstance(layer, list) else layer for layer in layers]
+        self._host_layers: list[Any] = []
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
@@ -106,12 +106,12 @@ class HostPool:
         if self._is_packed:
             raise ValueError("a packed pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
-            raise ValueError("the pool is closed")
+            self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), self._slots, self._layers)
         return list(self._host_layers)
 
     def close(self) -> None:
         """Waits for the GPU and frees the pool. It raises a failure that nobody has asked about."""
-        self._host_layers = []
+        self._layers, self._host_layers = [], []
         self._pool.close()
 
     def __enter__(self) -> HostPool:

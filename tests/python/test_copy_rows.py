@@ -1,3 +1,6 @@
+import sys
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,6 +75,19 @@ def test_empty_indices_do_nothing(place):
     transfer = kv.copy_rows(dst, none, place.host(np.zeros((0, 2))), none)
     transfer.synchronize()
     assert transfer.bytes == 0 and place.fetch(dst).all()
+
+
+def test_other_threads_run_while_a_call_works_or_waits(place):
+    dst, slots, go, ran = place(np.zeros((64, 1 << 20), np.uint8)), np.arange(32), threading.Event(), threading.Event()
+    other, interval = threading.Thread(target=lambda: go.wait() and ran.set()), sys.getswitchinterval()
+    other.start()
+    sys.setswitchinterval(1000)  # Now only a call that lets go of the GIL lets the other thread run.
+    try:
+        go.set()
+        assert any(kv.copy_rows(dst, slots, dst, slots).synchronize() or ran.is_set() for _ in range(1000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
 
 
 ONE = np.array([0])

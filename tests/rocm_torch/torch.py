@@ -1,63 +1,125 @@
 """Stands in for ROCm's torch on the virtual GPU, where torch's own kernels cannot run.
 
-It has what Longshore asks of torch. Like the real one it loads HIP itself, calls its GPUs "cuda",
-and sets `version.hip`. Tensors are two-dimensional bytes or one-dimensional int64.
+It has what Longshore, and scripts/stress.py, ask of torch. Like the real one it loads HIP itself, calls
+its GPUs "cuda", and sets `version.hip`. Tensors are contiguous.
 """
 
+import contextlib
+import copy
 import ctypes
 import sys
+import threading
 from types import SimpleNamespace
+
+import numpy as np
 
 hip = ctypes.CDLL("libamdhip64.so.6")
 version = SimpleNamespace(hip="6.3", cuda=None)
-uint8, int32, int64 = "torch.uint8", "torch.int32", "torch.int64"
+uint8, int16, int32, int64, bfloat16 = "uint8", "int16", "int32", "int64", "bfloat16"
+OutOfMemoryError = MemoryError
+_current = threading.local()
+_allocated = {}
 
 
 def call(name, *arguments):
     assert getattr(hip, name)(*arguments) == 0, name
 
 
+def _current_stream(device=0):
+    return getattr(_current, "stream", 0)
+
+
 class Stream:
-    def __init__(self, device):
+    def __init__(self, device=0):
         handle = ctypes.c_void_p()
         call("hipSetDevice", device)
         call("hipStreamCreateWithFlags", ctypes.byref(handle), 1)
         self.device_index, self.cuda_stream = device, handle.value
 
 
-cuda = SimpleNamespace(Stream=Stream, is_initialized=lambda: True, current_device=lambda: 0)
-sys.modules["torch._C"] = SimpleNamespace(_cuda_getCurrentRawStream=lambda device: 0)
+@contextlib.contextmanager
+def _on_stream(stream):
+    _current.stream = stream.cuda_stream
+    yield
+    _current.stream = 0
+
+
+cuda = SimpleNamespace(
+    Stream=Stream,
+    stream=_on_stream,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    current_device=lambda: 0,
+    synchronize=lambda: call("hipDeviceSynchronize"),
+    empty_cache=lambda: None,
+    mem_get_info=lambda: (0, sum(_allocated.values())),
+)
+sys.modules["torch._C"] = SimpleNamespace(_cuda_getCurrentRawStream=_current_stream)
+
+
+class Storage:
+    def __init__(self, size, device):
+        self.pointer, self._free = ctypes.c_void_p(), hip.hipHostFree if device is None else hip.hipFree
+        call("hipSetDevice", device or 0)
+        call("hipHostMalloc" if device is None else "hipMalloc", ctypes.byref(self.pointer), size or 1, 0)
+        _allocated[id(self)] = size
+
+    def __del__(self, allocated=_allocated):
+        self._free(self.pointer)
+        del allocated[id(self)]
 
 
 class Tensor:
-    """On the GPU numbered `device`, or pinned."""
+    """A copy of `array` on the GPU numbered `device`, or pinned."""
 
     def __init__(self, array, device=None):
-        self._like, self._device, self._pointer = array, device, ctypes.c_void_p()
+        self._like, self._device, self._storage = array, device, Storage(array.nbytes, device)
         self.is_cuda, self.is_cpu = device is not None, device is None
         self.shape, self.itemsize, self.dtype = array.shape, array.itemsize, globals()[array.dtype.name]
-        call("hipSetDevice", device or 0)
-        call("hipMalloc" if self.is_cuda else "hipHostMalloc", ctypes.byref(self._pointer), array.nbytes, 0)
-        call("hipMemcpy", self._pointer, array.ctypes, array.nbytes, 4)
+        self._copy(self._storage.pointer, array.ctypes)
+
+    def _copy(self, dst, src):
+        stream = ctypes.c_void_p(_current_stream())
+        call("hipMemcpyAsync", dst, src, self._like.nbytes, 4, stream)
+        call("hipStreamSynchronize", stream)
 
     def numpy(self):
-        array = self._like.copy()
-        call("hipMemcpy", array.ctypes, self._pointer, array.nbytes, 4)
+        array = np.empty_like(self._like)
+        self._copy(array.ctypes, self._storage.pointer)
         return array
+
+    def cpu(self):
+        return self
+
+    def view(self, dtype):
+        other = copy.copy(self)
+        other.dtype = dtype
+        return other
+
+    def new_empty(self, shape, dtype=None):
+        return Tensor(np.empty(shape, dtype or self.dtype), self._device)
+
+    def resize_(self, length):
+        self._like, self.shape = self._like[:length], (length,)
+        return self
 
     def get_device(self):
         return self._device
 
     def data_ptr(self):
-        return self._pointer.value
+        return self._storage.pointer.value
 
     def stride(self):
         return [stride // self.itemsize for stride in self._like.strides]
 
     def untyped_storage(self):
-        return self
+        return self._storage
 
     def is_conj(self):
         return False
 
     is_neg = is_conj
+
+
+def from_numpy(array):
+    return SimpleNamespace(to=lambda device: Tensor(np.ascontiguousarray(array), 0))
