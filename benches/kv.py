@@ -71,7 +71,8 @@ class Contest:
         self.case = case
         shape = (case.buffers_per_layer, case.layers, POOL_TOKENS, case.row_bytes)
         self.cache = bench.memory[: case.token_bytes * POOL_TOKENS].view(shape)
-        layers = [tuple(layer) for layer in self.cache.unbind(1)]
+        # Each buffer has a storage of its own, as in an engine; the pool checks every one on each call.
+        layers = [tuple(map(torch.from_dlpack, layer)) for layer in self.cache.unbind(1)]
         self.pool = kv.HostPool(layers, POOL_TOKENS, case.page_tokens, layout)
         self.peer = bench.kernels and sglang.Pool(bench.kernels, self.cache, bench.pinned, layout, case.page_tokens)
 

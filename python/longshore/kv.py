@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from longshore import _native, _views
 from longshore._native import Transfer
+from longshore._watch import StorageWatch
 
 __all__ = ["HostPool", "Transfer", "copy_rows"]
 
@@ -84,11 +85,13 @@ class HostPool:
         self._is_packed, self._slots = packed, int(slots)
         self._layers = [tuple(layer) if isinstance(layer, list) else layer for layer in layers]
         self._host_layers: list[Any] = []
+        self._watch = StorageWatch(layers)
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
     ) -> Transfer:
         """Copies slots from the cache to the pool: of the numbered `layers`, or of all. It returns at once."""
+        self._watch.check()
         return self._pool.send(True, device_indices, host_indices, layers, stream)
 
     def load(
@@ -98,6 +101,7 @@ class HostPool:
 
         Give it a side stream, and call `wait_layer` on the result, to run the model meanwhile.
         """
+        self._watch.check()
         return self._pool.send(False, device_indices, host_indices, layers, stream)
 
     @property
@@ -111,7 +115,7 @@ class HostPool:
 
     def close(self) -> None:
         """Waits for the GPU and frees the pool. It raises a failure that nobody has asked about."""
-        self._layers, self._host_layers = [], []
+        self._layers, self._host_layers, self._watch = [], [], StorageWatch([])
         self._pool.close()
 
     def __enter__(self) -> HostPool:

@@ -122,6 +122,14 @@ def test_a_mistake_is_named_and_nothing_is_written(place, change, error, message
     assert not place.fetch(dst).any()
 
 
+@pytest.mark.parametrize("size", [0, 100])
+def test_a_tensor_that_reaches_past_its_storage_is_refused(size):
+    view = torch.zeros(2, 4, 4)[1]
+    view.untyped_storage().resize_(size)
+    with pytest.raises(ValueError, match="dst: its storage is too small"):
+        kv.copy_rows(view, ONE, torch.ones(4, 4), ONE)
+
+
 def test_a_read_only_destination_is_refused():
     writable, frozen = np.zeros((1, 2)), np.zeros((1, 2))
     frozen.flags.writeable = False

@@ -83,6 +83,16 @@ def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng):
     assert_array_equal([place.fetch(buffer) for buffer in cache], bits)
 
 
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda cache: cache.untyped_storage().resize_(0)])
+def test_a_cache_whose_memory_has_moved_is_refused(move):
+    cache, one = torch.zeros(4, 8), torch.tensor([0])
+    pool = kv.HostPool([(torch.zeros(4, 8), cache)], slots=4)
+    move(cache)
+    for send in (pool.save, pool.load):
+        with pytest.raises(ValueError, match="layers: a tensor's memory was resized or moved"):
+            send(one, one)
+
+
 def test_pinning_is_logged(caplog):
     with caplog.at_level(logging.INFO, "longshore"):
         kv.HostPool([np.zeros((1, 1 << 20), np.uint8)], slots=512).close()

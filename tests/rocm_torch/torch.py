@@ -64,6 +64,12 @@ class Storage:
         call("hipHostMalloc" if device is None else "hipMalloc", ctypes.byref(self.pointer), size or 1, 0)
         _allocated[id(self)] = size
 
+    def data_ptr(self):
+        return self.pointer.value
+
+    def nbytes(self):
+        return _allocated[id(self)]
+
     def __del__(self, allocated=_allocated):
         self._free(self.pointer)
         del allocated[id(self)]

@@ -1,7 +1,7 @@
 //! Lists of slots, wherever they live.
 
 use longshore_runtime::internal::before_host_reads;
-use longshore_runtime::{Buffer, Error, MemoryKind, Result, Stream};
+use longshore_runtime::{Buffer, Coherence, Error, MemoryKind, Result, Stream};
 
 /// `i32` or `i64`.
 pub trait Index: sealed::Sealed {}
@@ -18,7 +18,8 @@ mod sealed {
 /// The slots of a transfer: a slice, or a buffer on the host or the GPU.
 ///
 /// Indices on the host are read and checked during the call. Those on the GPU are read in stream
-/// order and checked there; so are pinned ones while the stream is busy, since it may yet write them.
+/// order and checked there; so are pinned ones while the stream is busy, since it may yet write them,
+/// or if their memory may be non-coherent.
 #[derive(Clone, Debug)]
 pub struct Indices<'a> {
     memory: Memory<'a>,
@@ -47,13 +48,13 @@ impl Shape {
 
     /// # Safety
     /// Every index lies in memory that can be read through `start`.
-    unsafe fn read(&self, start: *const u8) -> Vec<i64> {
+    unsafe fn read(&self, start: *const u8) -> impl Iterator<Item = i64> {
         // SAFETY: the caller vouches for each address.
-        let index = |n: usize| unsafe {
+        let index = move |n: usize| unsafe {
             let at = start.add(self.offset).offset(n as isize * self.stride);
             if self.width == 8 { at.cast::<i64>().read_unaligned() } else { at.cast::<i32>().read_unaligned().into() }
         };
-        (0..self.len).map(index).collect()
+        (0..self.len).map(index)
     }
 }
 
@@ -135,15 +136,15 @@ impl Indices<'_> {
         let buffer = match &self.memory {
             Memory::Buffer(buffer) => match buffer.kind() {
                 MemoryKind::Host => None,
-                MemoryKind::Pinned if stream.is_idle()? => None,
+                // Reading memory that may be non-coherent would mean waiting for every GPU.
+                MemoryKind::Pinned if buffer.coherence() == Coherence::Coherent && stream.is_idle()? => None,
                 _ => Some(buffer),
             },
             Memory::Slice(_) => None,
         };
         let Some(buffer) = buffer else { return self.read(name, slots, stream).map(Resolved::Host) };
-        // Pinned indices are copied to the start of fresh memory.
         let start = match buffer.kind() {
-            MemoryKind::Pinned => 0,
+            MemoryKind::Pinned => buffer.address(),
             _ => buffer.address_on(stream.device()).map_err(|cause| Error::invalid(name, cause))?,
         };
         if !(start | self.shape.offset as u64 | self.shape.stride as u64).is_multiple_of(4) {
@@ -165,11 +166,15 @@ impl Indices<'_> {
                 }
             },
         };
+        let mut indices = Vec::new();
+        indices.try_reserve_exact(self.len()).map_err(|cause| Error::OutOfMemory(format!("{name}: {cause}")))?;
         // SAFETY: the shape was checked against this memory when `self` was made.
-        let indices = unsafe { self.shape.read(start) };
-        match indices.iter().position(|&index| index as u64 >= slots) {
-            Some(n) => Err(Error::OutOfRange(format!("{name}[{n}] is {}, but there are {slots} slots", indices[n]))),
-            None => Ok(indices),
+        for (n, index) in unsafe { self.shape.read(start) }.enumerate() {
+            if index as u64 >= slots {
+                return Err(Error::OutOfRange(format!("{name}[{n}] is {index}, but there are {slots} slots")));
+            }
+            indices.push(index);
         }
+        Ok(indices)
     }
 }

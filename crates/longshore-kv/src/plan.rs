@@ -41,6 +41,13 @@ pub(crate) struct Grid {
     pub threads: u32,
 }
 
+impl Grid {
+    /// The blocks that a launch of `items` threads' work gets.
+    pub fn blocks_for(self, items: u64) -> u64 {
+        items.div_ceil(self.threads.into()).min(self.blocks.into())
+    }
+}
+
 /// The grid of a kernel that does or does not write over the link, and does or does not pack.
 ///
 /// Writes beyond what the link takes back up into the GPU's memory system, and stall the model by a
@@ -158,7 +165,10 @@ mod tests {
     #[test]
     fn no_kernel_passes_its_quota() {
         for (writes_to_host, packs) in [(false, false), (true, false), (true, true)] {
-            assert!((1..100).all(|quota| (1..=quota).contains(&grid(quota, writes_to_host, packs).blocks)));
+            assert!(
+                (1..100)
+                    .all(|quota| (1..=quota.into()).contains(&grid(quota, writes_to_host, packs).blocks_for(u64::MAX)))
+            );
         }
     }
 }

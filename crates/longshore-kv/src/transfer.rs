@@ -107,7 +107,7 @@ impl Transfer {
     pub fn synchronize(&self) -> Result<()> {
         self.outcome.end.synchronize()?;
         self.outcome.reported.store(true, Relaxed);
-        self.outcome.fault().map_or(Ok(()), Err)
+        self.outcome.fault(std::process::id()).map_or(Ok(()), Err)
     }
 
     /// The bytes of the rows that it moves.
@@ -137,9 +137,9 @@ fn sum_of_words(words: &Buffer) -> u64 {
 }
 
 impl Outcome {
-    /// The bad index that the GPU has met so far, if any.
-    fn fault(&self) -> Option<Error> {
-        let words = self.faults.as_ref().filter(|_| self.process == std::process::id())?.host_pointer()?.cast::<i64>();
+    /// The bad index that the GPU has met so far, if any, and if `process` is the one that asked for it.
+    fn fault(&self, process: u32) -> Option<Error> {
+        let words = self.faults.as_ref().filter(|_| self.process == process)?.host_pointer()?.cast::<i64>();
         (0..2).find_map(|side| {
             // SAFETY: the buffer holds two aligned words of coherent memory, which the GPU writes whole.
             let index = unsafe { words.add(side).read_volatile() };
@@ -154,7 +154,7 @@ impl Outcome {
 
 impl Drop for Outcome {
     fn drop(&mut self) {
-        if let Some(fault) = self.fault().filter(|_| !*self.reported.get_mut()) {
+        if let Some(fault) = self.fault(std::process::id()).filter(|_| !*self.reported.get_mut()) {
             tracing::error!("a transfer failed, and no later call was there to say so: {fault}");
         }
     }
@@ -178,8 +178,9 @@ impl Unasked {
         outcomes.retain(|outcome| !outcome.reported.load(Relaxed));
         // Asked first: only what had ended before its words were read is known to be sound.
         let ended = outcomes.iter().take_while(|outcome| outcome.end.is_complete() != Ok(false)).count();
+        let process = std::process::id();
         for outcome in outcomes.iter() {
-            if let Some(fault) = outcome.fault().filter(|_| !outcome.reported.swap(true, Relaxed)) {
+            if let Some(fault) = outcome.fault(process).filter(|_| !outcome.reported.swap(true, Relaxed)) {
                 return Err(Error::OutOfRange(format!("an earlier transfer failed: {fault}")));
             }
         }

@@ -24,4 +24,14 @@ fn each_allocation_fails_in_turn() {
         copy_rows(&layers[0], &[3, 0], &layers[1], &[1, 2], &fresh)?.synchronize()
     };
     assert!(rig.fail_each_allocation(gpu, copy) > 0);
+
+    // A save that wants staging memory, and cannot have it, goes without.
+    let cache = [[Rows::dense(on_device(&stream, &[7u8; 1 << 20]), 1024).unwrap()]];
+    let (pool, run) = (HostPool::new(&cache, &PoolOptions::new(1024)).unwrap(), Vec::from_iter(0..1024));
+    pool.load(&run, &run, &stream).unwrap().synchronize().unwrap();
+    stream.fill(cache[0][0].buffer(), 7).unwrap();
+    rig.fail_allocation(1);
+    pool.save(&run, &run, &stream).unwrap();
+    assert!(rig.disarm());
+    assert!(stream.read::<u8>(pool.host_layers()[0][0].buffer()).unwrap() == [7; 1 << 20]);
 }

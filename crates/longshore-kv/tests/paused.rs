@@ -27,7 +27,13 @@ fn transfers_never_wait_and_keep_what_the_caller_drops() {
         let (own, pinned) = (on_gpu(&stream, &first), Memory::Pinned.holding(&stream, &[0; 8]));
         let cache = std::slice::from_ref(cache);
 
+        let lent = Memory::Pinned.holding(&stream, &[0; 8]);
+        // SAFETY: the owner holds the memory.
+        let lent = unsafe { Buffer::from_raw(gpu, lent.address(), 8, lent.clone()) }.unwrap();
+
         let paused = while_paused.then(|| rig.pause());
+        // The stream is still idle, but nothing says that someone else's pinned memory is coherent.
+        copy_rows(cache, &[8], cache, Indices::in_buffer::<i64>(lent).unwrap(), &stream).unwrap();
         pool.save(own, &first, &stream).unwrap();
         let load = pool.load(Indices::in_buffer::<i64>(foreign).unwrap(), &first, &stream).unwrap();
         load.wait_layer(0, &model).unwrap();

@@ -83,8 +83,11 @@ impl<'py> Array<'py> {
             gpu,
             owner: plain(intern!(py, "untyped_storage"))?,
         };
-        if array.address == 0 && !array.is_empty() {
-            return Err(refuse(&"it has no memory"));
+        // A storage can be shrunk under its tensors, as offloading does.
+        let ask = |method| array.owner.call_method0(method)?.extract::<u64>();
+        let (start, (_, len)) = (ask(intern!(py, "data_ptr"))?, array.extent());
+        if len > 0 && (start == 0 || i128::from(array.address) + len > (start + ask(intern!(py, "nbytes"))?).into()) {
+            return Err(PyValueError::new_err(format!("{name}: its storage is too small for its shape")));
         }
         Ok(array)
     }
@@ -124,16 +127,21 @@ impl<'py> Array<'py> {
         self.dtype.to_string().trim_start_matches("torch.").into()
     }
 
+    /// The bytes before the first element, and from the lowest element to the end of the highest.
+    fn extent(&self) -> (i128, i128) {
+        if self.is_empty() {
+            return (0, 0);
+        }
+        let reaches =
+            self.shape.iter().zip(&self.strides).map(|(&count, &stride)| (count as i128 - 1) * stride as i128);
+        let before = reaches.clone().map(|reach| -reach.min(0)).fold(0, i128::saturating_add);
+        (before, reaches.map(i128::abs).fold(self.item_bytes as i128, i128::saturating_add).min(u64::MAX.into()))
+    }
+
     /// The bytes from the lowest element to the highest, and where the first element lies in them.
     /// `device` is the GPU that host memory may be pinned for.
     pub fn buffer(&self, name: &dyn Display, device: Device) -> PyResult<(Buffer, usize)> {
-        let (mut before, mut len) = (0i128, 0i128);
-        if !self.is_empty() {
-            let reaches =
-                self.shape.iter().zip(&self.strides).map(|(&count, &stride)| (count as i128 - 1) * stride as i128);
-            before = reaches.clone().map(|reach| -reach.min(0)).fold(0, i128::saturating_add);
-            len = reaches.map(i128::abs).fold(self.item_bytes as i128, i128::saturating_add);
-        }
+        let (before, len) = self.extent();
         if before > self.address.into() || len > isize::MAX as i128 {
             return Err(PyValueError::new_err(format!("{name}: its strides lead outside any memory")));
         }

@@ -213,7 +213,7 @@ impl HostPool {
     }
 
     fn memory(&self) -> PyResult<Option<PoolMemory>> {
-        Ok(self.open()?.host_layers().iter().flatten().next().map(|rows| PoolMemory(rows.buffer().clone())))
+        Ok(self.open()?.host_layers().iter().flatten().next().map(|rows| PoolMemory::new(rows.buffer().clone())))
     }
 
     /// Each buffer's offset and slot stride in the memory.
@@ -233,12 +233,9 @@ impl HostPool {
     }
 }
 
-/// Dropping a pool waits for the GPU, which other Python threads need not do.
 impl Drop for HostPool {
     fn drop(&mut self) {
-        if let Some(pool) = self.pool.get_mut().take() {
-            Python::try_attach(|py| py.detach(move || drop(pool)));
-        }
+        drop(DroppedDetached(self.pool.get_mut().take()));
     }
 }
 
@@ -267,18 +264,28 @@ fn chosen_layers(layers: Option<&Object<'_>>, count: usize) -> PyResult<Vec<usiz
 
 /// Keeps a pool's memory alive for the arrays that view it.
 #[pyclass(frozen, module = "longshore._native")]
-struct PoolMemory(Buffer);
+struct PoolMemory {
+    #[pyo3(get)]
+    address: u64,
+    #[pyo3(get)]
+    bytes: usize,
+    _buffer: DroppedDetached<Buffer>,
+}
 
-#[pymethods]
 impl PoolMemory {
-    #[getter]
-    fn address(&self) -> u64 {
-        self.0.address()
+    fn new(buffer: Buffer) -> Self {
+        Self { address: buffer.address(), bytes: buffer.len(), _buffer: DroppedDetached(Some(buffer)) }
     }
+}
 
-    #[getter]
-    fn bytes(&self) -> usize {
-        self.0.len()
+/// Freeing pinned memory waits for the GPU, which other Python threads need not do.
+struct DroppedDetached<T: Send>(Option<T>);
+
+impl<T: Send> Drop for DroppedDetached<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            Python::try_attach(|py| py.detach(move || drop(value)));
+        }
     }
 }
 

@@ -30,7 +30,11 @@ pub mod command;
 pub use longshore_jagged as jagged;
 #[doc(inline)]
 pub use longshore_kv as kv;
-pub use longshore_runtime::*;
+pub use longshore_runtime::{
+    Addressing, ArgumentHint, Buffer, Coherence, CompilerInfo, Device, Error, Event, EventOptions, Filter, GridPolicy,
+    Kernel, Launch, MemoryKind, Platform, Pointer, Properties, Result, Sampler, SamplerHandle, SamplerOptions, Scope,
+    Source, Stream, Vendor, Version,
+};
 
 /// This release's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

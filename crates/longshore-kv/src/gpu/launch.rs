@@ -69,7 +69,7 @@ impl Launcher<'_> {
                 class.packed.is_some(),
             );
             share_out(&mut arguments, class, grid, device.properties().wave_size);
-            let blocks = arguments.items.div_ceil(grid.threads.into()).min(grid.blocks.into());
+            let blocks = grid.blocks_for(arguments.items);
             if let Some((records, format)) = class.packed {
                 arguments.packing = self.packing(records, format, blocks as usize)?;
             }

@@ -48,7 +48,8 @@ impl GpuRoute {
         let (runs, count) = (slots.chunk_by(|slot, next| slot + 1 == *next).count() as u64, slots.len() as u64);
         let worthwhile =
             layers.len() == all && plan::prefers_copy_engine(planes.slot_bytes * count, planes.copies(runs, count));
-        worthwhile.then_some((planes, slots))
+        // With no room left for staging memory, the kernel does as well.
+        (worthwhile && staging::prepare(self.device).is_ok()).then_some((planes, slots))
     }
 }
 
@@ -146,7 +147,10 @@ impl Job<'_> {
             Resolved::Host(indices) => {
                 (self.upload(bytemuck::cast_slice(indices))?, Shape::dense::<i64>(indices.len()))
             }
-            Resolved::Queued(buffer, shape) if buffer.kind() == MemoryKind::Pinned => {
+            // One column of a wide pinned table is read where it lies.
+            Resolved::Queued(buffer, shape)
+                if buffer.kind() == MemoryKind::Pinned && shape.stride.unsigned_abs() <= 64 =>
+            {
                 let copy = scratch(self.route.device, buffer.len())?;
                 self.held.extend([buffer.clone(), copy.clone()]);
                 // SAFETY: both are held.
@@ -155,7 +159,7 @@ impl Job<'_> {
             }
             Resolved::Queued(buffer, shape) => {
                 self.held.push(buffer.clone());
-                (buffer.address(), *shape)
+                (buffer.address_on(self.route.device)?, *shape)
             }
         };
         let first = address + shape.offset as u64;

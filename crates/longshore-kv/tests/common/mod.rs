@@ -140,7 +140,8 @@ pub fn on_gpu(stream: &Stream, slots: &[i64]) -> Indices<'static> {
 pub fn any_form<'a>(stream: &Stream, slots: &'a [i64], random: &mut Rng) -> Indices<'a> {
     let memory = [Memory::Device, Memory::Pinned][random.usize(..2)];
     let narrow: Vec<i32> = slots.iter().map(|&slot| slot as i32).collect();
-    let backward: Vec<i32> = narrow.iter().rev().flat_map(|&slot| [slot, -1]).collect();
+    let gap = [1, 31][random.usize(..2)];
+    let backward: Vec<i32> = narrow.iter().rev().flat_map(|&slot| [&[slot][..], &vec![-1; gap]].concat()).collect();
     let holding = |bytes| memory.holding(stream, bytes);
     match random.usize(..4) {
         0 => slots.into(),
@@ -148,8 +149,8 @@ pub fn any_form<'a>(stream: &Stream, slots: &'a [i64], random: &mut Rng) -> Indi
         2 => Indices::in_buffer::<i32>(holding(bytemuck::cast_slice(&narrow))).unwrap(),
         _ => Indices::strided::<i32>(
             holding(bytemuck::cast_slice(&backward)),
-            slots.len().saturating_sub(1) * 8,
-            -8,
+            slots.len().saturating_sub(1) * 4 * (gap + 1),
+            -4 * (gap as isize + 1),
             slots.len(),
         )
         .unwrap(),

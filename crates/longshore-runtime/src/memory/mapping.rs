@@ -94,17 +94,28 @@ pub(crate) fn total_bytes() -> u64 {
 }
 
 /// What could be pinned now without the kernel killing something: the machine's available memory,
-/// or the container's limit if that is lower.
+/// or the room left in the container if that is less.
 pub fn available_bytes() -> u64 {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let available = read("/proc/meminfo").lines().find_map(|line| {
+    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let available = read("/proc/meminfo".into()).lines().find_map(|line| {
         line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<u64>().ok().map(|kib| kib << 10)
     });
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    limits
+    let containers = [("", "memory.max"), ("memory", "memory.limit_in_bytes")].map(|(folder, limit)| {
+        let folder = std::path::Path::new("/sys/fs/cgroup").join(folder);
+        room_in_container(&read(folder.join(limit)), &read(folder.join("memory.stat")))
+    });
+    containers.into_iter().flatten().fold(available.unwrap_or_else(total_bytes), u64::min)
+}
+
+/// A control group's limit, less what it holds and cannot evict, under either version's names.
+fn room_in_container(limit: &str, statistics: &str) -> Option<u64> {
+    let value = |name: &str| {
+        statistics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())
+    };
+    let held = [["total_rss", "anon"], ["total_shmem", "shmem"]]
         .iter()
-        .filter_map(|path| read(path).trim().parse().ok())
-        .fold(available.unwrap_or_else(total_bytes), u64::min)
+        .filter_map(|names| names.iter().find_map(|name| value(name)));
+    Some(limit.trim().parse::<u64>().ok()?.saturating_sub(held.sum()))
 }
 
 /// Refuses what the kernel would grant, only to kill the process when the pages are touched.
@@ -122,6 +133,13 @@ pub(super) fn check_fits(argument: &str, len: usize) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_containers_room_is_its_limit_less_what_it_cannot_evict() {
+        assert_eq!(room_in_container("100\n", "anon 30\nfile 50\nshmem 5\nanon_thp 20\n"), Some(65));
+        assert_eq!(room_in_container("100\n", "rss 1\nshmem 1\ntotal_rss 30\ntotal_shmem 5\n"), Some(65));
+        assert_eq!(room_in_container("max\n", "anon 30\n"), None);
+    }
 
     #[test]
     fn pages_prefer_the_node_that_was_asked_for() {

@@ -19,7 +19,7 @@ pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> R
     let read = || {
         let config = Config::parse(&read_text(&file)?)?;
         let row_bytes = config.row_values(tp)?.iter().map(|values| values * value_bytes).collect();
-        let layers = config.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?;
+        let layers = config.attention_layers()?;
         let kind = config.0.get("model_type").and_then(Value::as_str).unwrap_or("model");
         Ok(Case {
             name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()),
@@ -46,14 +46,19 @@ struct Config(Map<String, Value>);
 
 impl Config {
     fn parse(text: &str) -> Result<Self, String> {
+        // JSON5, because Python writes `Infinity` into these files.
         let json = text.trim_start_matches('\u{feff}');
         let mut fields: Map<_, _> =
-            serde_json::from_str(json).map_err(|cause| format!("it is not a JSON object: {cause}"))?;
+            json5::from_str(json).map_err(|cause| format!("it is not a JSON object: {cause}"))?;
         // A multimodal model nests its language model.
         let nested = ["text_config", "llm_config", "language_config"]
             .iter()
             .find_map(|name| fields.remove(*name)?.as_object().cloned());
-        Ok(Self(nested.unwrap_or(fields)))
+        let mut fields = nested.unwrap_or(fields);
+        if let Some(Value::Object(attention)) = fields.remove("attn_config") {
+            fields.extend(attention);
+        }
+        Ok(Self(fields))
     }
 
     /// The first of `names` that is there and not null.
@@ -77,6 +82,27 @@ impl Config {
         self.0.get(name) == Some(&Value::Bool(true))
     }
 
+    /// The layers that keep rows for each token. A hybrid model's others keep a state instead.
+    fn attention_layers(&self) -> Result<usize, String> {
+        let keeps_rows =
+            |kind: &&Value| kind.as_str().is_some_and(|kind| kind.contains("attention") && !kind.contains("linear"));
+        let listed = ["layer_types", "layers_block_type"].iter().find_map(|name| self.0.get(*name)?.as_array());
+        let pattern = self.0.get("hybrid_override_pattern").and_then(Value::as_str);
+        let layers = match (listed, pattern) {
+            (Some(kinds), _) => kinds.iter().filter(keeps_rows).count(),
+            (None, Some(pattern)) => pattern.matches('*').count(),
+            (None, None) => {
+                self.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?
+                    / self.optional(&["full_attention_interval", "attn_layer_period"])?.unwrap_or(1)
+            }
+        };
+        if (1..=MAX_FIELD as usize).contains(&layers) {
+            Ok(layers)
+        } else {
+            Err(format!("it has {layers} attention layers"))
+        }
+    }
+
     /// The values in a row of each of a layer's buffers, on one of `tp` ranks.
     fn row_values(&self, tp: usize) -> Result<Vec<usize>, String> {
         // MLA keeps one latent row, whole on every rank.
@@ -87,7 +113,7 @@ impl Config {
         let kv_heads = match self.is_set("multi_query") && !self.is_set("new_decoder_architecture") {
             true => 1,
             false => self
-                .optional(&["num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"])?
+                .optional(&["num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num"])?
                 .unwrap_or(heads),
         };
         let head_dim = match self.optional(&["head_dim", "kv_channels"])? {
@@ -150,6 +176,16 @@ mod tests {
             shape(r#"{"n_layer": 40, "n_head": 48, "n_embd": 6144, "multi_query": true}"#, 1),
             Ok((40, vec![256, 256]))
         );
+    }
+
+    #[test]
+    fn hybrid_models_count_their_attention_layers() {
+        let with = |fields: &str| shape(&LLAMA.replace('}', &format!(", {fields}}}")), 1).unwrap().0;
+        assert_eq!(with(r#""layer_types": ["linear_attention", "full_attention", "sliding_attention", "mamba"]"#), 2);
+        assert_eq!(with(r#""hybrid_override_pattern": "M-M*-M*", "time_step_limit": [0.0, Infinity]"#), 2);
+        assert_eq!(with(r#""full_attention_interval": 4"#), 20);
+        let nested = r#"{"n_layers": 40, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}"#;
+        assert_eq!(shape(nested, 1), Ok((40, vec![2048, 2048])));
     }
 
     #[test]
