@@ -29,7 +29,7 @@ fn allocate_registered(bytes: usize, beside: &Object<'_>, progress: Py<PyAny>) -
             progress.call1(py, (ready, bytes)).map_or_else(|error| error.write_unraisable(py, None), drop)
         })
     };
-    py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &progress)).or_raise().map(PoolMemory)
+    py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &progress)).or_raise().map(PoolMemory::new)
 }
 
 #[pyfunction]
