@@ -45,10 +45,7 @@ LS_DEVICE void find_owners(const Args& args, const Table& table, u32 first, u32 
   while (pending) {
     for (u32 probing = pending; probing;) {
       UNROLLED for (u32 k = 0; k < COUNT; ++k) {
-        if (has(probing, k)) entry[k] = slots[slot[k]];
-      }
-      UNROLLED for (u32 k = 0; k < COUNT; ++k) {
-        if (has(probing, k) && entry[k] == 0) entry[k] = atomicCAS(slots + slot[k], 0u, own[k]);
+        if (has(probing, k)) entry[k] = atomicCAS(slots + slot[k], 0u, own[k]);
       }
       UNROLLED for (u32 k = 0; k < COUNT; ++k) {
         if (!has(probing, k)) continue;

@@ -14,7 +14,8 @@ struct WeightArgs {
   const void* weights;
   const Index* reverse;
   Total* totals;
-  i64* verdict;  // for the host: set to 1 on an index out of range
+  i64* verdict;   // for the host: 0 if every index was in range, else 1
+  u64* progress;  // how many tiles are checked, and above that how many were bad. Zero between calls
   u32 id_count;
   u32 unique_count;
   u32 whole_counts;

@@ -40,6 +40,7 @@ LS_KERNEL(weights_add, WeightArgs, THREADS) {
   for (u32 tile = blockIdx.x; tile < tiles_of(args.id_count); tile += gridDim.x) {
     Index index[EACH];
     WEIGHT weight[EACH];
+    bool bad = false;
     FOR_EACH(k) {
       const u32 i = lesser(item(tile, k), args.id_count - 1);
       index[k] = ls::load_once(args.reverse + i);
@@ -48,11 +49,12 @@ LS_KERNEL(weights_add, WeightArgs, THREADS) {
       counts[own_line(k)] = 0;
       sums[own_line(k)] = 0;
     }
-    __syncthreads();
+    FOR_EACH(k) bad |= as_unsigned(index[k]) >= args.unique_count;
+    const u64 checked = u64(__syncthreads_or(bad) != 0) << 32 | 1;
+    const u64 earlier = threadIdx.x == 0 ? atomicAdd(args.progress, checked) : 0;
 
     FOR_EACH(k) {
       const bool valid = as_unsigned(index[k]) < args.unique_count;
-      if (!valid) *args.verdict = 1;
       const u32 rank = valid && item(tile, k) < args.id_count ? u32(index[k]) : VACANT;
       float sum = as_float(weight[k]);
       u32 count = rank != VACANT;
@@ -73,6 +75,11 @@ LS_KERNEL(weights_add, WeightArgs, THREADS) {
       } else {
         record(args, rank, sum, count);
       }
+    }
+    // The host need not wait for the sums, only for the last tile to be checked.
+    if (threadIdx.x == 0 && u32(earlier) + 1 == tiles_of(args.id_count)) {
+      *args.progress = 0;
+      *static_cast<volatile i64*>(args.verdict) = (earlier + checked) >> 32 != 0;
     }
     __syncthreads();
 

@@ -26,19 +26,25 @@ fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
     })
 }
 
+/// A bit for each byte, which is 0 or 1. The product gathers eight of them in its top byte.
+fn as_bits(bytes: &[u8; 64]) -> u64 {
+    let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    bytes.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
+}
+
 fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Vec<i64> {
     let mut words = vec![0_u64; last_row / 64 + 1];
-    // Most words may be empty. A bit for each spares a look at them all.
-    let mut occupied = vec![0_u64; last_row / 4096 + 1];
+    // Most words may be empty. A byte for each spares a branch on them all.
+    let mut occupied = vec![0_u8; words.len().next_multiple_of(64)];
     for_each(runs, |id| {
         let row = (*id - first) as usize;
         words[row / 64] |= 1 << (row % 64);
-        occupied[row / 4096] |= 1 << (row / 64 % 64);
+        occupied[row / 64] = 1;
     });
 
     let (mut unique, mut ranks) = (Vec::new(), vec![0; words.len()]);
-    for (group, &numbers) in occupied.iter().enumerate() {
-        for number in set_bits(numbers).map(|number| 64 * group + number) {
+    for (group, bytes) in occupied.as_chunks().0.iter().enumerate() {
+        for number in set_bits(as_bits(bytes)).map(|number| 64 * group + number) {
             ranks[number] = unique.len() as u32;
             set_bits(words[number]).for_each(|bit| unique.push(first + (64 * number + bit) as i64));
         }
@@ -51,27 +57,31 @@ fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Vec<i64> {
 }
 
 fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Vec<i64> {
-    // A slot holds an id's number in order of arrival, plus one.
-    let (mut slots, mut arrivals) = (vec![0_u32; 2 * ids], Vec::<(i64, u32)>::new());
-    let seed = fastrand::u64(..);
+    // Distinct ids are numbered from 1 as they arrive, and an empty slot holds 0. Each id is put at
+    // that number too, so only a collision takes a branch.
+    let (mut slots, mut by_number) = (vec![0_u32; (4 * ids).min(u32::MAX as usize)], vec![0; ids + 1]);
+    let (seed, mut next) = (fastrand::u64(..), 1);
     for_each(runs, |id| {
         let mut slot = (((scramble(*id as u64, seed) >> 32) * slots.len() as u64) >> 32) as usize;
-        while slots[slot] != 0 && arrivals[slots[slot] as usize - 1].0 != *id {
+        (by_number[0], by_number[next as usize]) = (*id, *id);
+        while by_number[slots[slot] as usize] != *id {
             slot = if slot + 1 == slots.len() { 0 } else { slot + 1 };
         }
-        if slots[slot] == 0 {
-            arrivals.push((*id, arrivals.len() as u32));
-            slots[slot] = arrivals.len() as u32;
-        }
+        let is_new = u32::from(slots[slot] == 0);
+        slots[slot] += is_new * next;
+        next += is_new;
         *id = (slots[slot] - 1).into();
     });
-    if sorted {
-        arrivals.sort_unstable_by_key(|arrival| arrival.0);
-        let mut ranks = slots;
-        arrivals.iter().zip(0..).for_each(|(arrival, rank)| ranks[arrival.1 as usize] = rank);
-        for_each(runs, |number| *number = ranks[*number as usize].into());
+    let arrivals = &by_number[1..next as usize];
+    if !sorted {
+        return arrivals.to_vec();
     }
-    arrivals.iter().map(|arrival| arrival.0).collect()
+    let mut numbered: Vec<_> = arrivals.iter().copied().zip(0_u32..).collect();
+    numbered.sort_unstable_by_key(|&(id, _)| id);
+    let mut ranks = slots;
+    numbered.iter().zip(0..).for_each(|(&(_, number), rank)| ranks[number as usize] = rank);
+    for_each(runs, |number| *number = ranks[*number as usize].into());
+    numbered.iter().map(|&(id, _)| id).collect()
 }
 
 /// The finaliser of SplitMix64, whose top bits are all that is used. The seed is random, so no

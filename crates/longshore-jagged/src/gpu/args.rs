@@ -84,6 +84,7 @@ pub struct WeightArgs {
     pub reverse: u64,
     pub totals: u64,
     pub verdict: u64,
+    pub progress: u64,
     pub id_count: u32,
     pub unique_count: u32,
     pub whole_counts: u32,

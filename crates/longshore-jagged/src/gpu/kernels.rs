@@ -110,7 +110,7 @@ impl Kernels {
             sort_place: step!("sort_place", 256, 1),
             sizes_find: step!("sizes_find", 256, 4),
             sizes_sum: step!("sizes_sum", 512, 1),
-            weights_add: weights.map(|(weight, name)| (weight, step!("weights_add", 512, 2).define("WEIGHT", name))),
+            weights_add: weights.map(|(weight, name)| (weight, step!("weights_add", 256, 4).define("WEIGHT", name))),
             weights_round: step!("weights_round", 256, 1),
         }
     }

@@ -132,7 +132,7 @@ impl Call<'_> {
             for (args, keys, buckets) in levels {
                 sort_bucket.launch(stream, self.blocks(2, sort_bucket.tiles(keys)), &args)?;
                 sort_scan.launch(stream, self.blocks(4, sort_scan.tiles(buckets)), &args)?;
-                sort_scatter.launch(stream, self.blocks(8, sort_scatter.tiles(keys)), &args)?;
+                sort_scatter.launch(stream, self.blocks(32, sort_scatter.tiles(keys)), &args)?;
                 sort_place.launch(stream, self.blocks(32, sort_place.tiles(keys)), &args)?;
             }
         }

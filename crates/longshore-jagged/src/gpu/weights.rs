@@ -30,19 +30,20 @@ unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], 
     let kernels = Kernels::of(stream.device(), reverse.element);
     let (add, round) = (kernels.weights_add(weights.element), &kernels.weights_round);
     let unique = totals.len / 2;
-    let lease = workspace.lease(stream, (0, 0), true)?;
+    let mut lease = workspace.lease(stream, (0, 8), true)?;
     let args = WeightArgs {
         weights: weights.address,
         reverse: reverse.address,
         totals: totals.address,
         verdict: lease.mailbox.address_on_device,
+        progress: lease.zeros,
         id_count: reverse.len as u32,
         unique_count: unique as u32,
         whole_counts: whole_counts.into(),
         unused: 0,
     };
     lease.mailbox.clear();
-    // SAFETY: the caller vouches for the inputs and the output, and the mailbox is leased.
+    // SAFETY: the caller vouches for the inputs and the output, and the rest is leased.
     unsafe {
         fill(stream, &totals.as_buffer(stream.device())?, 0)?;
         add.launch(stream, add.tiles(reverse.len), &args)?;
@@ -50,8 +51,8 @@ unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], 
             round.launch(stream, round.tiles(unique), &args)?;
         }
     }
-    stream.synchronize()?;
-    let valid = lease.mailbox.is_empty();
+    lease.record()?;
+    let valid = reverse.len == 0 || lease.mailbox.receive(stream)?[0] == 0;
     lease.finish();
     // SAFETY: the caller vouches for the input.
     if valid { Ok(()) } else { Err(unsafe { cpu::explain_reverse(stream, reverse, unique) }) }
@@ -75,7 +76,7 @@ mod tests {
             Array::from_slice(&stream, &vec![f32::NAN; 2 * UNIQUE]).unwrap(),
         ];
         let views = arrays.each_ref().map(|array| array.view("array", gpu).unwrap());
-        // SAFETY: the arrays outlive the call, which waits for its work.
+        // SAFETY: the arrays outlive the work, which `to_vec` waits for.
         unsafe { add_up(&stream, &mut Workspace::default(), views, true) }.unwrap();
         assert!(arrays[2].to_vec::<f32>(&stream).unwrap() == [1.5, 3.0].repeat(UNIQUE));
     }

@@ -152,7 +152,7 @@ impl Mailbox {
         self.words()[0].store(Self::EMPTY, Ordering::SeqCst);
     }
 
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.words()[0].load(Ordering::Acquire) == Self::EMPTY
     }
 
