@@ -4,7 +4,7 @@ mod common;
 
 use common::*;
 use longshore_jagged::{Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum};
-use longshore_runtime::{Stream, Vendor};
+use longshore_runtime::{Device, Stream, Vendor};
 
 /// The items of the longest tile of any kernel that goes over ids or samples.
 const TILE: i64 = 2048;
@@ -56,6 +56,18 @@ fn every_kernel_over_ids_or_samples_takes_a_second_stride() {
 fn a_bitmap_of_several_rounds_of_tiles() {
     let ids: Vec<_> = (0..30_000).map(|n| n * 1_000_003 % 120_000_000).collect();
     streams().for_each(|stream| Batch::of(&[0, 120_000_000], &[&ids]).check(&stream, Element::I32));
+}
+
+#[test]
+fn the_cpu_splits_a_crowd_within_a_crowd() {
+    let id = |n: i64| match n % 8 {
+        0 => n << 40,
+        1 => (1 << 59) + (n << 20),
+        2 | 3 => 77 << 50,
+        _ => (1 << 59) + n * n % 100_003,
+    };
+    let stream = Stream::new(Device::cpu()).unwrap();
+    Batch::of(&[0, 1 << 60], &[&(0..300_000).map(id).collect::<Vec<_>>()]).check(&stream, Element::I64);
 }
 
 /// Sorts `len` ids with `keys` different values, which crowd towards the low end.

@@ -6,12 +6,15 @@
 
 use rayon::prelude::*;
 
-use super::{CHUNK, Index, part, take};
+use super::{CHUNK, Index, largest, part, take};
 
 const MOST_PARTS: usize = 256;
 const IDS_PER_PART: usize = 1024;
 /// A range this narrow is split only to share out a great many ids.
 const NARROW: usize = 1 << 18;
+
+/// A wide part with more ids than this is split again.
+const CROWDED: usize = 4 * CHUNK;
 
 /// Where each part starts in a chunk.
 type Starts = [u16; MOST_PARTS];
@@ -28,7 +31,7 @@ pub struct Distinct {
 impl Distinct {
     /// No id is negative or above `largest`.
     pub fn new<I: Index>(ids: &[I], largest: usize, sorted: bool, reverse: &mut [i64]) -> Self {
-        let wanted = ids.len() / if largest < NARROW { 4 * CHUNK } else { IDS_PER_PART };
+        let wanted = ids.len() / if largest < NARROW { CROWDED } else { IDS_PER_PART };
         let shift = (usize::BITS - largest.leading_zeros()).saturating_sub(wanted.clamp(1, MOST_PARTS).ilog2());
         if largest >> shift == 0 {
             reverse.iter_mut().zip(ids).for_each(|(out, id)| *out = id.get());
@@ -45,8 +48,12 @@ impl Distinct {
             }
         }
         let parts = runs.into_par_iter().enumerate();
-        let parts =
-            parts.map(|(part, mut runs)| part::rank(&mut runs, (part << shift) as i64, (1 << shift) - 1, sorted));
+        let parts = parts.map(|(part, mut runs)| {
+            if 1_usize << shift > NARROW && runs.iter().map(|run| run.len()).sum::<usize>() > CROWDED {
+                return split_again(&mut runs, sorted);
+            }
+            part::rank(&mut runs, (part << shift) as i64, (1 << shift) - 1, sorted)
+        });
         Self { shift, starts, parts: parts.collect() }
     }
 
@@ -79,6 +86,22 @@ impl Distinct {
             }
         });
     }
+}
+
+/// As [`part::rank`], for ids that crowd together: their own range is treated as a table.
+fn split_again(runs: &mut [&mut [i64]], sorted: bool) -> Vec<i64> {
+    let smallest = runs.par_iter().filter_map(|run| run.iter().copied().min()).min().unwrap_or(0);
+    let mut rows = runs.concat();
+    rows.iter_mut().for_each(|id| *id -= smallest);
+    let mut ranks = vec![0; rows.len()];
+    let distinct = Distinct::new(&rows, largest(&rows).unwrap_or(0), sorted, &mut ranks);
+    let mut unique = vec![0; distinct.len()];
+    distinct.write(&rows, 0, &mut unique, &mut ranks);
+
+    let mut ranks = &mut ranks[..];
+    runs.iter_mut().for_each(|run| run.copy_from_slice(take(&mut ranks, run.len())));
+    unique.iter_mut().for_each(|row| *row += smallest);
+    unique
 }
 
 fn part_of<I: Index>(id: I, shift: u32) -> usize {
