@@ -55,7 +55,7 @@ class Bench:
 
     def rates(self, table: str, case: Case, link: Work, rivals: dict[str, Work]) -> float:
         """Notes each rival's rate and its share of the link's, which is returned."""
-        seconds = in_turns({"link": link, **rivals}, 5)
+        seconds = in_turns({"link": link, **rivals}, 11)
         link_rate = Link.BYTES / seconds.pop("link")
         rates = {name: BULK_TOKENS * case.token_bytes / time for name, time in seconds.items()}
         cells = {name: f"{rate / 1e9:.1f} ({rate / link_rate:.3f})" for name, rate in rates.items()}

@@ -107,6 +107,7 @@ class Model:
                 transfer()
                 before.synchronize()
                 before = event()
+        self._side.synchronize()  # The caller may go on to change the cache.
         return start.elapsed_time(end) / 1e3
 
     def slowdowns(self, transfers: dict[str, Work], rounds: int) -> dict[str, float]:
