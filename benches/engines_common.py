@@ -53,8 +53,6 @@ class Bench:
             for _ in range(3):
                 for key, work in {None: lambda: time.sleep(0.001), **rivals}.items():
                     torch.cuda.synchronize()
-                    # Prefill runs into the card's power limit, and would be slower for whoever follows it closely.
-                    time.sleep(0.1 if phase == "prefill" else 0)
                     times[key].append(model.seconds_beside(work))
             alone = statistics.median(times.pop(None))
             for (what, name), seconds in times.items():

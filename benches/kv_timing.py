@@ -76,9 +76,9 @@ class Tables(collections.defaultdict):
 class Model:
     """Matrix products of an 8B model's MLP, replayed as a graph for some tens of milliseconds."""
 
-    def __init__(self, weights: list[torch.Tensor], tokens: int, replays: int) -> None:
+    def __init__(self, weights: list[torch.Tensor], tokens: int, replays: int, rest_seconds: float) -> None:
         self._input = torch.randn(tokens, 4096, device="cuda", dtype=torch.bfloat16)
-        self._weights, self._replays = weights, replays
+        self._weights, self._replays, self._rest_seconds = weights, replays, rest_seconds
         self._graph, self._side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         self._step()
         with torch.cuda.graph(self._graph):
@@ -87,7 +87,8 @@ class Model:
     @classmethod
     def decode_and_prefill(cls) -> dict[str, "Model"]:
         weights = [torch.randn(14336, 4096, device="cuda", dtype=torch.bfloat16) for _ in range(16)]
-        return {"decode": cls(weights, 32, 50), "prefill": cls(weights, 4096, 3)}
+        # Prefill runs into the card's power limit, and would be slower for whoever follows it closely.
+        return {"decode": cls(weights, 32, 50, 0), "prefill": cls(weights, 4096, 3, 0.1)}
 
     def _step(self) -> None:
         for weight in self._weights:
@@ -95,6 +96,7 @@ class Model:
 
     def seconds_beside(self, transfer: Work) -> float:
         """The model's time while `transfer` is repeated without a pause on another stream."""
+        time.sleep(self._rest_seconds)
         with torch.cuda.stream(self._side):
             transfer()
         start = event()

@@ -68,6 +68,11 @@ pub fn child() -> Command {
     command
 }
 
+/// The `longshore` command: the one that cargo `built`, unless a bundle for another host has it elsewhere.
+pub fn longshore_command(built: &str) -> Command {
+    Command::new(std::env::var_os("LONGSHORE_TEST_COMMAND").unwrap_or(built.into()))
+}
+
 /// Whether this process was started by [`child`].
 pub fn is_child() -> bool {
     std::env::var_os("LONGSHORE_TEST_CHILD").is_some()

@@ -1,9 +1,11 @@
 //! `longshore bench dedup`.
 
-use std::process::{Command, Output};
+use std::process::Output;
+
+use longshore_testing::longshore_command;
 
 fn bench(words: &[&str]) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_longshore")).args(["bench", "dedup"]).args(words).output().unwrap()
+    longshore_command(env!("CARGO_BIN_EXE_longshore")).args(["bench", "dedup"]).args(words).output().unwrap()
 }
 
 #[test]

@@ -1,15 +1,11 @@
 //! The command, as a user runs it.
 
-use std::process::Command;
-
-use longshore_testing::devices;
+use longshore_testing::{devices, longshore_command};
 use serde_json::Value;
 
 /// The exit status, standard output and standard error.
 fn longshore(words: &[&str]) -> (i32, String, String) {
-    // A bundle for another host has the command elsewhere.
-    let command = std::env::var("LONGSHORE_TEST_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_longshore").into());
-    let output = Command::new(command).args(words).output().unwrap();
+    let output = longshore_command(env!("CARGO_BIN_EXE_longshore")).args(words).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }
