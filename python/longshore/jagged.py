@@ -85,6 +85,7 @@ class Enqueued:
     reverse: Any
     counts: Any
     features: Any
+    _stream: Any = None
 
     @property
     def num_unique(self) -> Any:
@@ -92,7 +93,12 @@ class Enqueued:
         return self.status[:1]
 
     def check(self) -> int:
-        """Waits for the current stream. Returns the number of unique ids, or raises what was wrong with the input."""
+        """Returns the number of unique ids, or raises what was wrong with the input.
+
+        It waits for the stream that `enqueue` was given, or else for the current one.
+        """
+        if self._stream is not None:
+            self._stream.synchronize()
         return _native.read_status(self.status.tolist())
 
 
@@ -141,7 +147,7 @@ class Deduplicator:
             (*self._tables, offsets, indices), options, False, stream
         )
         counts, features = more[0] if return_counts else None, more[-1] if return_features else None
-        return Enqueued(status, lengths, offsets, unique, reverse, counts, features)
+        return Enqueued(status, lengths, offsets, unique, reverse, counts, features, stream)
 
     def _call(
         self, arrays: tuple[Any, Any, Any, Any], options: tuple[bool, bool, bool], wait: bool, stream: Any

@@ -163,6 +163,23 @@ def test_the_example_runs():
     assert result.returncode == 0 and "The embeddings are the same." in result.stdout, result.stderr
 
 
+def test_what_does_not_fit_in_memory_is_an_error_and_no_abort():
+    script = """
+import resource, numpy as np, pytest
+from longshore import jagged, kv
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30),) * 2)
+with pytest.raises(MemoryError, match="num_unique"):
+    jagged.acc_weights_and_counts(np.ones(1, "f4"), np.array([0]), 200_000_000)
+with pytest.raises(ValueError, match="indices"):
+    jagged.hash_size_cumsum(np.array([0, 2**31]), np.broadcast_to(np.int64(0), 2**31), 1)
+with pytest.raises(MemoryError, match="dst_indices"):
+    slots = np.broadcast_to(np.int32(0), 2**30)
+    kv.copy_rows(np.ones(1), slots, np.ones(1), slots)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.gpu
 def test_arrays_on_two_devices_are_refused():
     arrays = [torch.tensor(values) for values in EXAMPLE]
@@ -183,6 +200,7 @@ def test_work_follows_what_is_queued_on_its_stream(rng):
         torch.cuda._sleep(200_000_000)
         indices.copy_(final)
     enqueued = deduplicator.enqueue(offsets, indices, stream=side)
+    assert enqueued.check() == inverse.max() + 1
     reverse = jagged.unique_indices(bases, groups, offsets, indices, stream=side)[3]
     side.synchronize()
     assert np.array_equal(reverse.cpu(), inverse) and np.array_equal(enqueued.reverse.cpu(), inverse)

@@ -4,6 +4,8 @@
 //! Every view, and all that `allocate` returns, is aligned memory of the stream's device that stays
 //! valid until the stream has passed the call, even if it fails. Outputs overlap nothing.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use longshore_runtime::{Result, Stream};
 
 use crate::array::{Element, View};
@@ -57,7 +59,11 @@ pub unsafe fn unique_indices(
     // SAFETY: the caller vouches for the memory.
     unsafe {
         match workspace {
-            _ if stream.device().is_cpu() => cpu::unique_indices(&job, allocate),
+            _ if stream.device().is_cpu() => {
+                // Its passes read the ids more than once, and index by what they read the first time.
+                catch_unwind(AssertUnwindSafe(|| cpu::unique_indices(&job, allocate)))
+                    .unwrap_or_else(|_| Err(cpu::changed_meanwhile()))
+            }
             Some(workspace) => gpu::unique_indices(stream, workspace, &job, allocate),
             None => Workspace::borrow(stream, |workspace| gpu::unique_indices(stream, workspace, &job, allocate)),
         }

@@ -50,7 +50,8 @@ impl<'py> Input<'py> {
         let is_packed = len < 2 || stride == element.bytes() as isize;
         let is_aligned = len == 0 || array.address.is_multiple_of(element.bytes() as u64);
         // An array that is too long is refused for its length alone, before anything reads it.
-        if !(is_packed && is_aligned) && len <= raw::LONGEST_INPUT {
+        let longest = raw::LONGEST_INPUT - usize::from(name != "offsets");
+        if !(is_packed && is_aligned) && len <= longest {
             return Self::new(name, &object.call_method0(if is_tensor(object)? { "clone" } else { "copy" })?);
         }
         let (view, device) = (View { address: array.address, len, element }, array.gpu.unwrap_or_else(Device::cpu));

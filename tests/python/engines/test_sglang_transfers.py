@@ -110,11 +110,12 @@ def test_sglangs_own_kernels_leave_the_same_bytes(kind, layout):
     assert same(*results)
 
 
-def test_a_save_of_part_of_a_page_writes_only_that_part():
+@pytest.mark.parametrize("pages_touched", [1, 2])  # With two, there are as many slots as in a whole page.
+def test_a_save_of_part_of_a_page_writes_only_that_part(pages_touched):
     cache, pool = build("mla", "page_first_direct")
     expected = host_bits(pool)
-    expected[0][2, :, 1:3] = bits(cache[0])[:, [7, 20]]
-    save(pool, torch.tensor([9, 10]), torch.tensor([7, 20]))
+    expected[0][2 : 2 + pages_touched, :, 1:3] = bits(cache[0])[:, [7, 20]]
+    save(pool, torch.tensor([9, 10, 13, 14][: 2 * pages_touched]), torch.tensor([7, 20] * pages_touched))
     assert same(host_bits(pool), expected)
 
 
@@ -205,6 +206,30 @@ def test_a_bad_index_is_an_error_and_never_done(is_save, monkeypatch):
         else:
             completion = engine.submit_host_to_device(transfers, transfer_layer_id_max=LAYERS)
         while not completion.finish_event.query():
+            pass
+
+
+def test_the_last_layers_event_does_not_call_a_failed_load_done(monkeypatch):
+    class LayerEvents:
+        finish_event = torch.get_device_module().Event()
+
+        def complete(self, layer):
+            self.finish_event.record()
+
+    class FailedOnTheGpu:
+        def wait_layer(self, layer):
+            pass
+
+        def done(self):
+            raise IndexError("a row was skipped")
+
+    (_, pool), events = build("mha", "page_first"), LayerEvents()
+    monkeypatch.setattr(pool.longshore_carrier, "load", lambda *_: FailedOnTheGpu())
+    transfers = [rig.transfer(pool, torch.arange(4), torch.arange(4), False)]
+    engine = rig.engine_for("page_first")
+    engine.submit_host_to_device(transfers, transfer_layer_id_max=LAYERS, on_layer_done=events.complete)
+    with pytest.raises(IndexError, match="a row was skipped"):
+        while not events.finish_event.query():
             pass
 
 

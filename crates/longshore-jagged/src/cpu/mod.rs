@@ -93,7 +93,7 @@ fn take<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {
     rest.split_off_mut(..len.min(rest.len())).unwrap_or_default()
 }
 
-/// For a fault that a GPU saw, but that was gone when the host looked.
-fn changed_meanwhile() -> Error {
-    Error::Invalid("the input was not valid, and it changed during the call".into())
+/// For a fault that was met once, but that was gone when it was looked for.
+pub(crate) fn changed_meanwhile() -> Error {
+    Error::Invalid("the input changed during the call".into())
 }

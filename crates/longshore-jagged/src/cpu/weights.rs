@@ -43,7 +43,9 @@ pub unsafe fn explain_reverse(stream: &Stream, reverse: View, unique: usize) -> 
 
 fn add_up<W: Scalar + Into<f64>, I: Index>(weights: &[W], reverse: &[I], totals: &mut [f32]) -> Result<()> {
     let unique = totals.len() / 2;
-    let mut exact = vec![(0.0, 0_u32); unique];
+    let mut exact = Vec::new();
+    exact.try_reserve_exact(unique).map_err(|cause| Error::OutOfMemory(format!("num_unique: {cause}")))?;
+    exact.resize(unique, (0.0, 0_u32));
     for (place, (&weight, rank)) in weights.iter().zip(reverse).enumerate() {
         let (sum, count) = exact.get_mut(rank.unsigned()).ok_or_else(|| out_of_range(place, rank.get(), unique))?;
         *sum += weight.into();

@@ -119,6 +119,10 @@ impl Drop for Lease<'_> {
         if !self.finished {
             self.workspace.soiled = true;
             if !self.capturing {
+                // A graph that was captured earlier expects zeros, and never reads `soiled`.
+                if let Some(zeros) = &self.workspace.zeros {
+                    let _ = self.stream.fill(zeros, 0);
+                }
                 // A kernel may yet write to the mailbox. The error that cut the call short is the one to report.
                 let _ = self.stream.synchronize();
             }

@@ -54,7 +54,7 @@ class Carrier:
         """On the current stream."""
         host, device, pool = self._own(host_indices), self._own(device_indices), self._saves
         if (page := self._saved_page) > 1:
-            if len(host) % page == 0 and len(host) == len(device):
+            if len(host) == len(device) and _in_whole_pages(host, page) and _in_whole_pages(device, page):
                 host, device = host[::page] // page, device[::page] // page
             else:
                 pool = self._loads
@@ -99,6 +99,14 @@ class Carrier:
     def _own(self, indices: Any) -> Any:
         """This rank's share, under decode context parallelism."""
         return maybe_dcp_kernel_indices(indices, *self._dcp)
+
+
+def _in_whole_pages(indices: Any, page: int) -> bool:
+    """Indices on the GPU cannot be read without waiting. As in SGLang, their length alone speaks for them."""
+    if len(indices) % page or not indices.is_cpu:
+        return len(indices) % page == 0
+    pages = indices.reshape(-1, page)
+    return torch.equal(pages, pages[:, :1] // page * page + torch.arange(page, dtype=pages.dtype))
 
 
 def _over(pool: Any, parts: list[_layouts.Part], page_slots: int, quota: int | None) -> _native.HostPool:

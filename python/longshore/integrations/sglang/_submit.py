@@ -40,12 +40,17 @@ def submit_host_to_device(
             places = carrier.places(asked, transfer.is_draft)
             transfers[n] = transfer._replace(host_pool=_Standin(transfer.host_pool, carrier, started, places))
     try:
-        return _checked(original(self, transfers, transfer_layer_id_max=transfer_layer_id_max, **kwargs), started)
+        completion = original(self, transfers, transfer_layer_id_max=transfer_layer_id_max, **kwargs)
     except Exception:
         # SGLang has waited for its streams, and may now take the slots back.
         for load in started:
             load.synchronize()
         raise
+    # SGLang also asks the last of the layers' events whether a load is done.
+    layer_events = getattr(kwargs.get("on_layer_done"), "__self__", None)
+    if hasattr(layer_events, "finish_event"):
+        _checked(layer_events, started)
+    return _checked(completion, started)
 
 
 def _carrier_of(pool: Any) -> Carrier | None:
@@ -109,8 +114,8 @@ class _CheckedEvent(get_device_module().Event):  # type: ignore[misc]
 
 
 def _checked(completion: Any, started: list[Transfer]) -> Any:
-    if started:
-        # It must stay the event that SGLang has recorded.
+    if started or isinstance(completion.finish_event, _CheckedEvent):
+        # It must stay the event that SGLang has recorded, and may be one that it uses again.
         completion.finish_event.__class__ = _CheckedEvent
         completion.finish_event.transfers = started
     return completion
