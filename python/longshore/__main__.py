@@ -7,6 +7,7 @@ from longshore import _native
 
 
 def main() -> int:
+    """Runs the command line, and returns its exit status."""
     # Python's handler would only note Ctrl-C, and the command never returns to Python to look.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command(["longshore", *sys.argv[1:]])

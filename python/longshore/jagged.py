@@ -7,7 +7,7 @@ by default torch's current one, and is over when that stream is.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from longshore import _native
@@ -85,7 +85,7 @@ class Enqueued:
     reverse: Any
     counts: Any
     features: Any
-    _stream: Any = None
+    _stream: Any = field(default=None, repr=False)
 
     @property
     def num_unique(self) -> Any:

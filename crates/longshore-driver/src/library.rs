@@ -71,11 +71,17 @@ fn loaded_copies(stem: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// `subfolder` of the folder that each variable names, and then of `usual`.
+/// `subfolder` of the folder that each variable names, and then of `usual`. An empty variable must not
+/// mean the working folder.
 pub(crate) fn toolkit_folders(variables: &[&str], usual: &str, subfolder: &str) -> Vec<PathBuf> {
     let roots = variables.iter().filter_map(std::env::var_os).map(PathBuf::from);
     let conda = std::env::var_os("CONDA_PREFIX").map(|root| Path::new(&root).join("lib"));
-    roots.chain([usual.into()]).map(|root| root.join(subfolder)).chain(conda).collect()
+    roots
+        .chain([usual.into()])
+        .map(|root| root.join(subfolder))
+        .chain(conda)
+        .filter(|folder| folder.is_absolute())
+        .collect()
 }
 
 /// The real file that holds `function`.
@@ -152,3 +158,13 @@ macro_rules! call {
 }
 
 pub(crate) use {call, functions};
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_library_is_looked_for_in_the_working_folder() {
+        // Cargo sets this one to a bare name.
+        let folders = super::toolkit_folders(&["CARGO_PKG_NAME"], "/opt/rocm", "lib");
+        assert_eq!(folders[0], std::path::Path::new("/opt/rocm/lib"));
+    }
+}

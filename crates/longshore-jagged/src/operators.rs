@@ -19,6 +19,8 @@ pub struct Tables {
 }
 
 /// A batch without its repeats. Every array but `reverse` has the indices' type.
+///
+/// Their memory is reused as soon as they are dropped, so hold them (`Stream::hold`) for a kernel of your own.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Unique {

@@ -118,6 +118,9 @@ impl Transfer {
     /// The bytes that crossed the link for them, which only a packed pool makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
+        if matches!(self.wide_tiles, WideTiles::Tallied(_)) && self.outcome.process != std::process::id() {
+            return Err(Error::Unavailable("the transfer belongs to the process that this one was forked from".into()));
+        }
         let wide_tiles = || match &self.wide_tiles {
             WideTiles::Counted(count) => *count,
             WideTiles::Tallied(tallies) => tallies.iter().map(sum_of_words).sum(),

@@ -5,7 +5,8 @@
 //! - **Nothing starts by itself.** A vendor's libraries are loaded when one of its devices is first
 //!   asked for. The CPU is a [`Device`] too, whose streams do their work at once.
 //! - **Memory is bytes behind shared handles.** A [`Buffer`] is cheap to clone and never lends a Rust
-//!   reference to its contents. Work that races on a buffer leaves unspecified bytes in it, no worse.
+//!   reference to its contents. Ordering the work of several streams or threads on one buffer is the
+//!   caller's job: nothing stops them from racing.
 //! - **Queued work keeps its memory.** Safe calls hold their buffers until the stream has passed
 //!   them, and never wait for the GPU to do so. [`Kernel::launch`] is unsafe: only the caller knows
 //!   what a kernel touches.

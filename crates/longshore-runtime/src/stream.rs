@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::copy::{CopyRange, copy_ranges, fill};
 use crate::kernel::ArgumentBlock;
-use crate::{Buffer, Device, Error, Event, EventOptions, Result, Scope, release, retire};
+use crate::{Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, release, retire};
 
 /// Work that runs in order on one device. On the CPU each call does its work before it returns.
 #[derive(Clone)]
@@ -198,7 +198,9 @@ impl Stream {
         self.check_not_capturing()?;
         // Between two host buffers the CPU copies, and it must first see what the GPU wrote.
         self.record_with(EventOptions::default().scope(Scope::System))?.synchronize()?;
-        let on_host = dst.host_pointer().is_some() && src.host_pointer().is_some();
+        // Not every system lets the CPU touch managed memory while a GPU works.
+        let is_plain = |buffer: &Buffer| matches!(buffer.kind(), MemoryKind::Host | MemoryKind::Pinned);
+        let on_host = is_plain(dst) && is_plain(src);
         let stream = if on_host { &Self::new(Device::cpu())? } else { self };
         // SAFETY: the copy has ended before the buffers' borrows do.
         let queued = unsafe { copy_ranges(stream, dst, src, [CopyRange { dst: 0, src: 0, len: dst.len() }]) };

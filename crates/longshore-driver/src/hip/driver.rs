@@ -103,15 +103,18 @@ impl Hip {
     fn owner(&self, hsa: &HsaFunctions, agent: u64, likely: Option<u32>) -> Owner {
         let attribute = |which| {
             let mut value = 0u32;
-            // SAFETY: HSA gave this agent, and each of these attributes has 32 bits.
-            unsafe { (hsa.hsa_agent_get_info)(agent, which, (&raw mut value).cast()) };
-            value
+            // SAFETY: HSA checks the agent, and each of these attributes has 32 bits.
+            (unsafe { (hsa.hsa_agent_get_info)(agent, which, (&raw mut value).cast()) } == 0).then_some(value)
         };
-        if attribute(HSA_AGENT_INFO_DEVICE) != HSA_DEVICE_TYPE_GPU {
+        // An owner that HSA will not describe is a GPU that is hidden from this process.
+        if attribute(HSA_AGENT_INFO_DEVICE).is_some_and(|kind| kind != HSA_DEVICE_TYPE_GPU) {
             return Owner::Host;
         }
         // HSA and HIP may number the GPUs differently, but agree on where each is plugged in.
-        let (domain, place) = (attribute(HSA_AMD_AGENT_INFO_DOMAIN), attribute(HSA_AMD_AGENT_INFO_BDFID));
+        let Some((domain, place)) = attribute(HSA_AMD_AGENT_INFO_DOMAIN).zip(attribute(HSA_AMD_AGENT_INFO_BDFID))
+        else {
+            return Owner::Gpu(None);
+        };
         let slot = format!("{domain:04x}:{:02x}:{:02x}.", place >> 8 & 0xff, place >> 3 & 0x1f);
         let is_there = |&ordinal: &u32| self.pci_address(ordinal).is_ok_and(|address| address.starts_with(&slot));
         Owner::Gpu(likely.into_iter().chain(0..self.device_count).find(is_there))

@@ -49,8 +49,15 @@ impl GpuRoute {
         let worthwhile =
             layers.len() == all && plan::prefers_copy_engine(planes.slot_bytes * count, planes.copies(runs, count));
         // With no room left for staging memory, the kernel does as well.
-        (worthwhile && staging::prepare(self.device).is_ok()).then_some((planes, slots))
+        (worthwhile && are_distinct(slots) && staging::prepare(self.device).is_ok()).then_some((planes, slots))
     }
+}
+
+/// The drivers leave it undefined what overlapping copies in one batch do.
+fn are_distinct(slots: &[i64]) -> bool {
+    let mut runs: Vec<_> = slots.chunk_by(|slot, next| slot + 1 == *next).collect();
+    runs.sort_unstable_by_key(|run| run[0]);
+    runs.windows(2).all(|pair| pair[0][0] + pair[0].len() as i64 <= pair[1][0])
 }
 
 struct Job<'a> {
@@ -65,9 +72,10 @@ struct Job<'a> {
 impl Job<'_> {
     fn queue(&mut self, indices: &[Resolved; 2], slots: [u64; 2], layer_sizes: &[Size]) -> Result<Sent> {
         let Self { route, request, stream, .. } = *self;
-        let (count, timed) = (request.indices[0].len(), EventOptions::default().timed());
-        let finish = || stream.record_with(timed.scope(Scope::System));
-        let start = stream.record_with(timed)?;
+        // Whoever waits for rows may read them from the host, or with a copy engine.
+        let (count, released) = (request.indices[0].len(), EventOptions::default().scope(Scope::System));
+        let finish = || stream.record_with(released.timed());
+        let start = stream.record_with(EventOptions::default().timed())?;
         if count == 0 || request.layers.is_empty() {
             let end = finish()?;
             let arrivals = request.layers.iter().map(|layers| (layers.clone(), end.clone())).collect();
@@ -113,7 +121,8 @@ impl Job<'_> {
                     None => launcher.launch(layers, 0..count, None)?,
                 }
             }
-            arrivals.push((layers.clone(), if n + 1 == groups.len() { finish()? } else { stream.record()? }));
+            arrivals
+                .push((layers.clone(), if n + 1 == groups.len() { finish()? } else { stream.record_with(released)? }));
         }
         let end = arrivals[groups.len() - 1].1.clone();
         Ok(Sent {
@@ -164,5 +173,17 @@ impl Job<'_> {
         };
         let first = address + shape.offset as u64;
         Ok(IndexList { first, stride: shape.stride as i64, is_64_bit: (shape.width == 8).into(), slots, fault })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::are_distinct;
+
+    #[test]
+    fn a_slot_in_two_runs_is_found() {
+        assert!(are_distinct(&[4, 5, 6, 1, 2, 3, 9]));
+        assert!(!are_distinct(&[4, 5, 6, 2, 3, 4]));
+        assert!(!are_distinct(&[7, 7]));
     }
 }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use longshore_runtime::internal::{copy_ranges, scratch, state};
-use longshore_runtime::{Buffer, Device, Event, Result, Stream};
+use longshore_runtime::{Buffer, Device, Event, EventOptions, Result, Scope, Stream};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::launch::Launcher;
@@ -59,7 +59,8 @@ pub(super) unsafe fn save(
         half.drained.iter().try_for_each(|drained| stream.wait(drained))?;
         // SAFETY: a chunk fits in a half, and the caller vouches for the rest.
         unsafe { launcher.launch(layers, chunk.clone(), Some(half.memory.address())) }?;
-        copier.wait(&stream.record()?)?;
+        // The copy engine may read memory past the caches that the gather wrote to.
+        copier.wait(&stream.record_with(EventOptions::default().scope(Scope::System))?)?;
         for planes in
             planes.planes.chunk_by(|a, b| (a.buffer.address(), a.buffer.len()) == (b.buffer.address(), b.buffer.len()))
         {

@@ -90,8 +90,9 @@ impl<A: Pod> Kernel<A> {
     ///
     /// # Safety
     /// With these arguments, and however many blocks it gets, the kernel touches only memory that is
-    /// its to touch. That memory outlives the launch: buffers and samplers that this runtime made for
-    /// this GPU do so by themselves, and [`Stream::hold`] keeps the rest. If `stream` is capturing a
+    /// its to touch. That memory outlives the launch: what [`Device`]'s own methods allocated for
+    /// this GPU, and samplers, do so by themselves; [`Stream::hold`] keeps the rest, operators' results
+    /// among it. If `stream` is capturing a
     /// graph, that graph is not replayed once this kernel or that memory has been dropped.
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &A) -> Result<()> {
