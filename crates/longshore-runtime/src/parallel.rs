@@ -27,6 +27,9 @@ pub fn parallel<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
         }
         let pool = ThreadPoolBuilder::new().thread_name(|n| format!("longshore-{n}")).build();
         let pool = pool.map_err(|cause| Error::System(format!("could not start worker threads: {cause}")))?;
+        // A thread that is still starting holds locks of the standard library's, which a fork right
+        // after this call would leave held for good in the child.
+        pool.broadcast(|_| ());
         let made = Box::into_raw(Box::new(Workers { process, pool }));
         if WORKERS.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
             // SAFETY: another thread won, so this box was never shared.

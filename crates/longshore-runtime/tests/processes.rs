@@ -121,6 +121,10 @@ fn exists(segment: u64) -> bool {
 
 /// Runs `work` in a forked child, and returns whether it said yes.
 fn in_fork(work: impl FnOnce() -> bool) -> bool {
+    if longshore_virtual_gpu::VirtualGpu::is_present() {
+        // ASan's allocator, unlike the system's, does not survive a fork while another thread is in it.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
     // SAFETY: the child runs only `work`, and leaves without unwinding into the harness.
     unsafe {
         let (child, mut status) = (libc::fork(), 0);
