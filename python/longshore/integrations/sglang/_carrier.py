@@ -106,7 +106,7 @@ def _in_whole_pages(indices: Any, page: int) -> bool:
     if len(indices) % page or not indices.is_cpu:
         return len(indices) % page == 0
     pages = indices.reshape(-1, page)
-    return torch.equal(pages, pages[:, :1] // page * page + torch.arange(page, dtype=pages.dtype))
+    return bool(torch.equal(pages, pages[:, :1] // page * page + torch.arange(page, dtype=pages.dtype)))
 
 
 def _over(pool: Any, parts: list[_layouts.Part], page_slots: int, quota: int | None) -> _native.HostPool:
