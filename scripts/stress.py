@@ -163,11 +163,15 @@ def lose_a_rank(name: str, ending: signal.Signals | None) -> None:
 def be_a_rank(cache: Cache) -> None:
     rng, told_to_go = np.random.default_rng(), threading.Thread(target=os.read, args=(0, 1), daemon=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    swallowed: list[BaseException] = []  # Python drops what a finaliser raises, even Ctrl-C.
+    sys.unraisablehook = lambda unraisable: swallowed.append(unraisable.exc_value)
     told_to_go.start()
     cache.round_trip(rng, THREADS * SLOTS)
     print("working", flush=True)
     while told_to_go.is_alive():
         cache.round_trip(rng, THREADS * SLOTS)
+        if swallowed:
+            raise swallowed[0]
     slots = THREADS * SLOTS + np.arange(SLOTS)
     for pool in cache.pools * 10:
         pool.save(put(slots), slots)

@@ -223,22 +223,21 @@ fn weights_refuse_bad_input() {
 #[test]
 fn running_out_of_memory_at_any_point_leaves_the_next_call_right() {
     let Some(rig) = longshore_virtual_gpu::VirtualGpu::find() else { return };
-    if !longshore_testing::is_child() {
-        return assert!(longshore_testing::child().status().unwrap().success());
-    }
-    let stream = Stream::new(longshore_testing::gpu().unwrap()).unwrap();
-    good().check(&stream, Element::I64);
-    let mut failures = 0;
-    for nth in 1..=3 {
-        // Each is larger than the last, so that both the workspace and the outputs need new memory.
-        let ids: Vec<_> = (0..10_000 << nth).map(|n| (n + nth) % 900).collect();
-        let batch = Batch::of(&[0, 1 << 50], &[&ids]);
-        let (tables, [offsets, ids]) = (batch.tables(&stream, Element::I64), batch.arrays(&stream, Element::I64));
-        rig.fail_allocation(nth as u64);
-        let found = unique_indices(&stream, &tables, &offsets, &ids, everything());
-        rig.disarm();
-        failures += usize::from(matches!(found, Err(Error::OutOfMemory(_))));
-        Batch { ids: batch.ids.iter().rev().copied().collect(), ..batch }.check(&stream, Element::I64);
-    }
-    assert_eq!(failures, 3);
+    longshore_testing::alone(&[], || {
+        let stream = Stream::new(longshore_testing::gpu().unwrap()).unwrap();
+        good().check(&stream, Element::I64);
+        let mut failures = 0;
+        for nth in 1..=3 {
+            // Each is larger than the last, so that both the workspace and the outputs need new memory.
+            let ids: Vec<_> = (0..10_000 << nth).map(|n| (n + nth) % 900).collect();
+            let batch = Batch::of(&[0, 1 << 50], &[&ids]);
+            let (tables, [offsets, ids]) = (batch.tables(&stream, Element::I64), batch.arrays(&stream, Element::I64));
+            rig.fail_allocation(nth as u64);
+            let found = unique_indices(&stream, &tables, &offsets, &ids, everything());
+            rig.disarm();
+            failures += usize::from(matches!(found, Err(Error::OutOfMemory(_))));
+            Batch { ids: batch.ids.iter().rev().copied().collect(), ..batch }.check(&stream, Element::I64);
+        }
+        assert_eq!(failures, 3);
+    });
 }

@@ -4,10 +4,10 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Checksum, alone, is_hip_5};
+use common::{Checksum, is_hip_5};
 use longshore_runtime::internal::registered;
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, EventOptions, Stream};
-use longshore_testing::{all_gpus, devices, gpu, on_device};
+use longshore_testing::{all_gpus, alone, devices, gpu, on_device};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -110,17 +110,19 @@ fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
 #[test]
 fn dropping_what_a_kernel_uses_waits_for_it() {
     let Some(gpu) = gpu() else { return };
-    let stream = Stream::new(gpu).unwrap();
-    let kernel = Checksum::<511>::new(gpu).unwrap();
-    let [out, kept] = [8; 2].map(|len| gpu.allocate(len).unwrap());
-    let launch_many =
-        |out: &Buffer| (0..200).for_each(|_| _ = kernel.launch(&stream, ArgumentHint::None, out, 0).unwrap());
-    launch_many(&out);
-    drop(out);
-    assert!(stream.is_idle().unwrap());
-    launch_many(&kept);
-    drop(kernel);
-    assert!(stream.is_idle().unwrap());
+    alone(&[], || {
+        let stream = Stream::new(gpu).unwrap();
+        let kernel = Checksum::<511>::new(gpu).unwrap();
+        let [out, kept] = [8; 2].map(|len| gpu.allocate(len).unwrap());
+        let launch_many =
+            |out: &Buffer| (0..200).for_each(|_| _ = kernel.launch(&stream, ArgumentHint::None, out, 0).unwrap());
+        launch_many(&out);
+        drop(out);
+        assert!(stream.is_idle().unwrap());
+        launch_many(&kept);
+        drop(kernel);
+        assert!(stream.is_idle().unwrap());
+    });
 }
 
 #[test]

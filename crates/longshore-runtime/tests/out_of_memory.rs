@@ -2,10 +2,10 @@
 
 mod common;
 
-use common::{Checksum, alone, checksums, is_hip_5, zeros};
+use common::{Checksum, checksums, is_hip_5, zeros};
 use longshore_runtime::internal::{pinned_scratch, registered, scratch, shared};
 use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
-use longshore_testing::{gpu, skip};
+use longshore_testing::{alone, gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn on_the_rig(test: impl FnOnce(VirtualGpu, Device)) {

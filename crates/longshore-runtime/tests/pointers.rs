@@ -4,11 +4,11 @@ mod common;
 
 use std::ffi::{c_int, c_void};
 
-use common::{Checksum, alone, checksums, driver_function};
+use common::{Checksum, checksums, driver_function};
 use libloading::os::unix::Library;
 use longshore_runtime::MemoryKind::{self, Host, Managed, Pinned};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Stream, Vendor};
-use longshore_testing::{all_gpus, gpu, skip};
+use longshore_testing::{all_gpus, alone, gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn ask(gpu: Device, address: u64) -> (MemoryKind, Option<Device>, Option<u64>) {
@@ -127,6 +127,8 @@ fn managed_memory_is_right_under_both_of_hsas_answers() {
         let kind = ask(gpu, foreign.address() + 9).0;
         assert!(kind == Host || reserved && kind == MemoryKind::Device, "{kind}");
     }
+    // The virtual GPU would miss its unmapping, which is a raw system call, and mistake the address's next user.
+    std::mem::forget(foreign);
 }
 
 #[test]

@@ -5,10 +5,10 @@ mod common;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
-use common::{Checksum, alone, checksums};
+use common::{Checksum, checksums};
 use longshore_runtime::internal::{registered, shared};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, Stream};
-use longshore_testing::{all_gpus, child, devices, gpu, is_child, on_device, skip};
+use longshore_testing::{all_gpus, alone, child, devices, gpu, is_child, on_device, skip};
 
 const LEN: usize = 1 << 16;
 

@@ -2,11 +2,11 @@
 
 mod common;
 
-use common::{Checksum, alone, checksums};
+use common::{Checksum, checksums};
 use longshore_runtime::{
     ArgumentHint, Buffer, Coherence, Device, EventOptions, Platform, Scope, Stream, Vendor, Version,
 };
-use longshore_testing::{all_gpus, gpu, skip};
+use longshore_testing::{all_gpus, alone, gpu, skip};
 use longshore_virtual_gpu::{FenceScope, VirtualGpu};
 
 const DEFAULTS: [(&str, &str); 2] = [("LONGSHORE_EVENT_SCOPE", ""), ("LONGSHORE_HOST_MEMORY", "")];
@@ -92,39 +92,43 @@ fn hip_allocates_the_coherence_that_was_named() {
 #[test]
 fn the_host_reads_non_coherent_memory_only_after_a_system_release() {
     let Some((rig, gpu)) = rig_with_scopes() else { return };
-    let (cpu, other) = (Stream::new(Device::cpu()).unwrap(), Stream::new(gpu).unwrap());
-    let (writer, copy) = (Writer::new(gpu, Coherence::NonCoherent), gpu.allocate_pinned(8).unwrap());
-    // SAFETY: the clone keeps the memory.
-    let foreign = unsafe { Buffer::from_raw(gpu, writer.out.address(), 8, writer.out.clone()) }.unwrap();
-    let reads: [&dyn Fn(); 6] = [
-        &|| drop(writer.stream.read::<u8>(&writer.out).unwrap()),
-        &|| drop(other.read::<u8>(&writer.out).unwrap()),
-        &|| drop(cpu.read::<u8>(&writer.out.slice(4, 4).unwrap()).unwrap()),
-        &|| drop(cpu.read::<u8>(&foreign).unwrap()),
-        &|| cpu.copy(&copy, &writer.out).unwrap(),
-        &|| writer.stream.synchronize().unwrap(),
-    ];
-    for (n, read) in reads.into_iter().enumerate() {
-        writer.write();
-        cpu.wait(&writer.stream.record_with(scope(Scope::Device)).unwrap()).unwrap();
-        assert_eq!(rig.release_scope_of(read), Some(FenceScope::System), "read {n}");
-    }
-    let coherent = gpu.allocate_pinned_with(8, Coherence::Coherent).unwrap();
-    assert_eq!(rig.release_scope_of(|| drop(cpu.read::<u8>(&coherent).unwrap())), None);
+    alone(&DEFAULTS, || {
+        let (cpu, other) = (Stream::new(Device::cpu()).unwrap(), Stream::new(gpu).unwrap());
+        let (writer, copy) = (Writer::new(gpu, Coherence::NonCoherent), gpu.allocate_pinned(8).unwrap());
+        // SAFETY: the clone keeps the memory.
+        let foreign = unsafe { Buffer::from_raw(gpu, writer.out.address(), 8, writer.out.clone()) }.unwrap();
+        let reads: [&dyn Fn(); 6] = [
+            &|| drop(writer.stream.read::<u8>(&writer.out).unwrap()),
+            &|| drop(other.read::<u8>(&writer.out).unwrap()),
+            &|| drop(cpu.read::<u8>(&writer.out.slice(4, 4).unwrap()).unwrap()),
+            &|| drop(cpu.read::<u8>(&foreign).unwrap()),
+            &|| cpu.copy(&copy, &writer.out).unwrap(),
+            &|| writer.stream.synchronize().unwrap(),
+        ];
+        for (n, read) in reads.into_iter().enumerate() {
+            writer.write();
+            cpu.wait(&writer.stream.record_with(scope(Scope::Device)).unwrap()).unwrap();
+            assert_eq!(rig.release_scope_of(read), Some(FenceScope::System), "read {n}");
+        }
+        let coherent = gpu.allocate_pinned_with(8, Coherence::Coherent).unwrap();
+        assert_eq!(rig.release_scope_of(|| drop(cpu.read::<u8>(&coherent).unwrap())), None);
+    });
 }
 
 #[test]
 fn another_gpu_waits_for_a_system_release() {
     let Some((rig, gpu)) = rig_with_scopes() else { return };
-    let (writer, other) = (Writer::new(gpu, Coherence::NonCoherent), Stream::new(all_gpus()[1]).unwrap());
-    let expected = writer.write();
-    let event = writer.stream.record_with(scope(Scope::Device)).unwrap();
-    event.synchronize().unwrap();
-    // Waiting for a complete event would by itself queue nothing.
-    assert!(rig.release_scope_of(|| other.wait(&event).unwrap()).is_some());
-    let copy = other.device().allocate(8).unwrap();
-    other.copy(&copy, &writer.out).unwrap();
-    assert_eq!(checksums(&other, &copy), [expected]);
+    alone(&DEFAULTS, || {
+        let (writer, other) = (Writer::new(gpu, Coherence::NonCoherent), Stream::new(all_gpus()[1]).unwrap());
+        let expected = writer.write();
+        let event = writer.stream.record_with(scope(Scope::Device)).unwrap();
+        event.synchronize().unwrap();
+        // Waiting for a complete event would by itself queue nothing.
+        assert!(rig.release_scope_of(|| other.wait(&event).unwrap()).is_some());
+        let copy = other.device().allocate(8).unwrap();
+        other.copy(&copy, &writer.out).unwrap();
+        assert_eq!(checksums(&other, &copy), [expected]);
+    });
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What Longshore's test suites share: one suite runs on every back end that is present.
 
 use std::io::Write;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use bytemuck::Pod;
 use longshore_runtime::{Buffer, Device, Kernel, Platform, Source, Stream, Vendor};
@@ -66,6 +66,19 @@ pub fn child() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env("LONGSHORE_TEST_CHILD", "1");
     command
+}
+
+/// Runs `test` in a process of its own, with these variables set.
+///
+/// A test needs that if it watches a GPU's queues or memory: beside it, other tests free buffers, and each
+/// free synchronises every stream of the device.
+pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
+    if is_child() {
+        return test();
+    }
+    let child = child().envs(variables.iter().copied()).stderr(Stdio::inherit()).output().unwrap();
+    let report = String::from_utf8_lossy(&child.stdout);
+    assert!(child.status.success() && report.contains("1 passed"), "{}: {report}", child.status);
 }
 
 /// The `longshore` command: the one that cargo `built`, unless a bundle for another host has it elsewhere.

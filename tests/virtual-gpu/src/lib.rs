@@ -1,7 +1,7 @@
 //! Controls of the virtual GPU, for tests that `scripts/virtual-gpu` runs.
 //!
-//! Failing, counting and pausing act on the whole process, so a test that uses them must be the only
-//! one running in it: see [`longshore_testing::child`].
+//! Failing, counting and pausing act on the whole process, and another thread's free can queue the
+//! release that a test is watching for. A test that uses any of them must be [`longshore_testing::alone`].
 
 mod exhaust;
 

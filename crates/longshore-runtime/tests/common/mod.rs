@@ -6,15 +6,7 @@ use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Kernel, Launch, Platform, Result, Source, Stream, Vendor};
-use longshore_testing::{child, is_child, on_device};
-
-/// Runs `test` in a process of its own, with these variables set.
-pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
-    if is_child() {
-        return test();
-    }
-    assert!(child().envs(variables.iter().copied()).stdout(std::process::Stdio::null()).status().unwrap().success());
-}
+use longshore_testing::on_device;
 
 pub fn is_hip_5(gpu: Device) -> bool {
     gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == 5

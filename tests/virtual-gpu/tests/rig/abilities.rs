@@ -4,10 +4,10 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use longshore_runtime::{Buffer, Device, Error, EventOptions, Launch, Platform, Result, Scope, Stream, Vendor};
-use longshore_testing::{child, is_child, on_device, skip};
+use longshore_testing::{alone, child, is_child, on_device, skip};
 use longshore_virtual_gpu::{FenceScope, Live, VirtualGpu};
 
-use crate::{amd, in_child, launch, log, output};
+use crate::{amd, launch, log, output};
 
 fn hip_major() -> u32 {
     Platform::get(Vendor::Amd).unwrap().version().major
@@ -71,7 +71,7 @@ fn both_views_of_registered_memory_hold_the_same() {
     if hip_major() == 5 {
         return skip("its second half would abort HIP 5.2, which unregisters a shared address twice");
     }
-    in_child(&[("VGPU_OTHER_ADDRESS", "0")], || check(false));
+    alone(&[("VGPU_OTHER_ADDRESS", "0")], || check(false));
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn each_allocation_can_fail_and_all_are_counted() {
         (Device::allocate_managed, |live| live.managed),
         (Device::allocate_registered, |live| live.registrations),
     ];
-    in_child(&[], || {
+    alone(&[], || {
         let gpu = amd(0);
         for (allocate, count) in kinds {
             let settled = || gpu.synchronize().map(|()| count(rig.live())).unwrap();
@@ -145,7 +145,7 @@ fn each_allocation_can_fail_and_all_are_counted() {
 #[test]
 fn nothing_runs_while_paused() {
     let Some(rig) = VirtualGpu::find() else { return };
-    in_child(&[], || {
+    alone(&[], || {
         let stream = Stream::new(amd(0)).unwrap();
         let buffer = on_device(&stream, &[0u8; 4]);
         stream.synchronize().unwrap();
@@ -164,11 +164,13 @@ fn nothing_runs_while_paused() {
 #[test]
 fn the_scope_of_an_event_reaches_its_packet() {
     let Some(rig) = VirtualGpu::find() else { return };
-    let (stream, buffer) = (Stream::new(amd(0)).unwrap(), amd(0).allocate(64).unwrap());
-    let released = |scope| {
-        stream.fill(&buffer, 0).unwrap();
-        rig.release_scope_of(|| drop(stream.record_with(EventOptions::default().scope(scope)).unwrap()))
-    };
-    assert_eq!(released(Scope::System), Some(FenceScope::System));
-    assert_eq!(released(Scope::Device) < Some(FenceScope::System), hip_major() > 5);
+    alone(&[], || {
+        let (stream, buffer) = (Stream::new(amd(0)).unwrap(), amd(0).allocate(64).unwrap());
+        let released = |scope| {
+            stream.fill(&buffer, 0).unwrap();
+            rig.release_scope_of(|| drop(stream.record_with(EventOptions::default().scope(scope)).unwrap()))
+        };
+        assert_eq!(released(Scope::System), Some(FenceScope::System));
+        assert_eq!(released(Scope::Device) < Some(FenceScope::System), hip_major() > 5);
+    });
 }

@@ -58,12 +58,3 @@ fn assert_caught(report: &str, wrong: impl FnOnce()) {
     let child = longshore_testing::child().output().unwrap();
     assert!(!child.status.success() && log(&child).contains(report), "no {report:?} in:\n{}", log(&child));
 }
-
-/// Runs `check` in a process of its own, with these variables.
-fn in_child(variables: &[(&str, &str)], check: impl FnOnce()) {
-    if longshore_testing::is_child() {
-        return check();
-    }
-    let child = longshore_testing::child().envs(variables.iter().copied()).output().unwrap();
-    assert!(child.status.success() && log(&child).contains("1 passed"), "{}", log(&child));
-}

@@ -4,10 +4,8 @@ use std::fmt::Debug;
 use std::process::Command;
 
 use longshore_runtime::{Device, Kernel, Platform, Result, Source, Vendor};
-use longshore_testing::{is_child, skip};
+use longshore_testing::{alone, is_child, skip};
 use longshore_virtual_gpu::VirtualGpu;
-
-use crate::in_child;
 
 fn assert_says(result: Result<impl Debug>, words: &[&str]) {
     let message = result.unwrap_err().to_string();
@@ -32,7 +30,7 @@ fn with_hip_library(source: &str, linked_to_real: bool, check: impl FnOnce()) {
         build.arg("-Wl,--no-as-needed").arg(Platform::get(Vendor::Amd).unwrap().library());
     }
     assert!(build.status().unwrap().success());
-    in_child(&[("LD_LIBRARY_PATH", &format!("{}:{path}", folder.path().display()))], check);
+    alone(&[("LD_LIBRARY_PATH", &format!("{}:{path}", folder.path().display()))], check);
 }
 
 #[test]
@@ -54,7 +52,7 @@ fn an_architecture_that_the_compiler_does_not_know() {
 #[test]
 fn no_device() {
     let Some(_) = VirtualGpu::find() else { return };
-    in_child(&[("VGPU_GPUS", "0")], || {
+    alone(&[("VGPU_GPUS", "0")], || {
         assert_no_gpu(&["finds no GPU", "HIP_VISIBLE_DEVICES"]);
         assert!(Platform::compiler(Vendor::Amd).is_ok());
     });
@@ -66,7 +64,7 @@ fn no_driver_and_no_compiler() {
         return skip("it needs a machine without ROCm");
     }
     let unset = ["LD_PRELOAD", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_PATH", "CONDA_PREFIX"].map(|name| (name, ""));
-    in_child(&unset, || {
+    alone(&unset, || {
         assert_no_gpu(&["no AMD driver", "libamdhip64", "install"]);
         assert_says(Platform::compiler(Vendor::Amd), &["no compiler", "libhiprtc", "install"]);
     });
