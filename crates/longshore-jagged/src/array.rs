@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use bytemuck::Pod;
-use longshore_runtime::{Buffer, Device, Error, Result, Stream};
+use longshore_runtime::{Buffer, Device, Error, Event, Result, Stream};
 
 /// The type of an [`Array`]'s entries. Indices are integers, and weights are floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,42 +46,64 @@ impl fmt::Display for Element {
 }
 
 /// A Rust type that an [`Array`] can hold.
-pub trait Scalar: Pod {
+pub trait Scalar: sealed::Sealed {
     /// What it is called there.
     const ELEMENT: Element;
+}
+
+mod sealed {
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! scalars {
     ($($scalar:ty => $element:ident),*) => {
         $(impl Scalar for $scalar {
             const ELEMENT: Element = Element::$element;
-        })*
+        }
+        impl sealed::Sealed for $scalar {})*
     };
 }
 scalars!(i32 => I32, i64 => I64, half::f16 => F16, half::bf16 => Bf16, f32 => F32, f64 => F64);
 
-/// A [`Buffer`] and the type of its entries. Clones share the memory.
+/// Entries of one type, which safe code cannot change. Clones share the memory.
+///
+/// The operators check an input once and read it several times, so a write in between could lead them
+/// out of bounds. That is why the two ways to share an array's [`Buffer`] are unsafe, and why any stream
+/// that is given an operator's result first waits for that operator.
+///
+/// ```compile_fail,E0133
+/// # fn overwrite(stream: &longshore_runtime::Stream, array: &longshore_jagged::Array) {
+/// stream.fill(array.buffer(), 0);
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Array {
     buffer: Buffer,
     element: Element,
+    /// The end of the operator that made it.
+    pub(crate) written: Option<Event>,
 }
 
 impl Array {
     /// `buffer`, which must hold whole, aligned entries of `element`.
-    pub fn new(buffer: Buffer, element: Element) -> Result<Self> {
+    ///
+    /// # Safety
+    /// Nothing writes the buffer while an operator reads the array. Work before and after the operator on
+    /// its own stream may.
+    pub unsafe fn from_buffer(buffer: Buffer, element: Element) -> Result<Self> {
         let bytes = element.bytes();
         if !buffer.len().is_multiple_of(bytes) || !buffer.address().is_multiple_of(bytes as u64) {
             return Err(Error::invalid("buffer", format!("{buffer:?} does not hold whole, aligned {element}")));
         }
-        Ok(Self { buffer, element })
+        Ok(Self { buffer, element, written: None })
     }
 
     /// A copy of `values` on `stream`'s device. It waits for the stream.
     pub fn from_slice<T: Scalar>(stream: &Stream, values: &[T]) -> Result<Self> {
         let buffer = stream.device().allocate(size_of_val(values))?;
         stream.write(&buffer, values)?;
-        Self::new(buffer, T::ELEMENT)
+        // SAFETY: nobody else has the buffer.
+        unsafe { Self::from_buffer(buffer, T::ELEMENT) }
     }
 
     /// Its entries after the work on `stream`, which this waits for.
@@ -90,11 +111,15 @@ impl Array {
         if T::ELEMENT != self.element {
             return Err(Error::invalid("array", format!("it holds {}, not {}", self.element, T::ELEMENT)));
         }
+        self.order_before(stream)?;
         stream.read(&self.buffer)
     }
 
-    /// Its memory.
-    pub fn buffer(&self) -> &Buffer {
+    /// Its memory. An operator's result is there once that operator's stream has passed it.
+    ///
+    /// # Safety
+    /// As [`Self::from_buffer`].
+    pub unsafe fn buffer(&self) -> &Buffer {
         &self.buffer
     }
 
@@ -114,7 +139,16 @@ impl Array {
     }
 
     pub(crate) fn first(&self, len: usize) -> Result<Self> {
-        Ok(Self { buffer: self.buffer.slice(0, len * self.element.bytes())?, element: self.element })
+        Ok(Self { buffer: self.buffer.slice(0, len * self.element.bytes())?, ..self.clone() })
+    }
+
+    /// Makes `stream` wait for the operator that made it. A capture cannot wait for work from before it,
+    /// so whoever captures and replays a graph orders that.
+    pub(crate) fn order_before(&self, stream: &Stream) -> Result<()> {
+        match &self.written {
+            Some(written) if !stream.is_capturing()? => stream.wait(written),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn view(&self, name: &str, device: Device) -> Result<View> {
@@ -134,7 +168,7 @@ pub struct View {
 
 impl View {
     /// # Safety
-    /// It is host memory that stays valid for `'a`.
+    /// It is host memory that stays valid, and that nothing writes, for `'a`.
     pub(crate) unsafe fn as_slice<'a, T: Scalar>(self) -> &'a [T] {
         assert_eq!(self.element, T::ELEMENT);
         // SAFETY: the caller vouches for the memory. An empty array's address may be anything.

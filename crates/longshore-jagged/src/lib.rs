@@ -27,7 +27,8 @@
 //!   and remembers nothing about them.
 //! - **The host waits only for the count**, which a kernel writes to pinned memory before the
 //!   outputs are written. [`Deduplicator::enqueue`] does not wait at all.
-//! - **Kernels check what they read.** Bad input becomes an error, never a stray access.
+//! - **Kernels check what they read.** Bad input becomes an error, never a stray access. What was
+//!   checked stays so, because safe code cannot change an [`Array`].
 
 mod array;
 mod batch;

@@ -129,7 +129,7 @@ fn deduplicate(
         indices: indices.view("indices", device)?,
     };
     let arrays = [&tables.hash_size_cumsum, &tables.hash_size_offsets, offsets, indices];
-    // SAFETY: the views are of these arrays, which `run` holds with the outputs.
+    // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.
     let (len, mut outputs) = run(stream, &arrays, |allocate| unsafe {
         raw::unique_indices(stream, workspace, inputs, options, verdict, allocate)
     })?;
@@ -150,7 +150,7 @@ fn deduplicate(
 /// It waits once, to learn whether the input was valid.
 pub fn hash_size_cumsum(stream: &Stream, offsets: &Array, indices: &Array, batch_size: usize) -> Result<Tables> {
     let views = (offsets.view("offsets", stream.device())?, indices.view("indices", stream.device())?);
-    // SAFETY: the views are of these arrays, which `run` holds with the outputs.
+    // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.
     let ((), mut outputs) = run(stream, &[offsets, indices], |allocate| unsafe {
         raw::hash_size_cumsum(stream, views.0, views.1, batch_size, allocate)
     })?;
@@ -165,30 +165,35 @@ pub fn hash_size_cumsum(stream: &Stream, offsets: &Array, indices: &Array, batch
 /// whether `reverse` was in range.
 pub fn acc_weights_and_counts(stream: &Stream, weights: &Array, reverse: &Array, num_unique: usize) -> Result<Array> {
     let views = (weights.view("weights", stream.device())?, reverse.view("reverse", stream.device())?);
-    // SAFETY: the views are of these arrays, which `run` holds with the outputs.
+    // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.
     let ((), mut outputs) = run(stream, &[weights, reverse], |allocate| unsafe {
         raw::acc_weights_and_counts(stream, views.0, views.1, num_unique, allocate)
     })?;
     Ok(outputs())
 }
 
-/// Runs `operator`, and keeps its arrays until the stream has passed it. The function that it
-/// returns gives one output after another.
+/// Runs `operator` once its inputs are written, and keeps its arrays until the stream has passed it.
+/// The function that it returns gives one output after another.
 fn run<T, F>(stream: &Stream, inputs: &[&Array], operator: F) -> Result<(T, impl FnMut() -> Array + use<T, F>)>
 where
     F: FnOnce(Allocate) -> Result<T>,
 {
     let device = stream.device();
+    inputs.iter().try_for_each(|input| input.order_before(stream))?;
     let mut outputs = Vec::new();
     let result = operator(&mut |element, len| {
         // Freeing an allocation would wait for the GPU; scratch memory is reused instead.
         let bytes = len * element.bytes();
         let buffer = if device.is_cpu() { device.allocate(bytes) } else { scratch(device, bytes) }?;
         let address = buffer.address();
-        outputs.push(Array::new(buffer, element)?);
+        // SAFETY: only this operator writes it, and its readers wait for `written`.
+        outputs.push(unsafe { Array::from_buffer(buffer, element) }?);
         Ok(address)
     });
     stream.hold(inputs.iter().copied().chain(&outputs).cloned().collect::<Vec<_>>())?;
+    let result = result?;
+    let written = (!stream.is_capturing()?).then(|| stream.record()).transpose()?;
+    outputs.iter_mut().for_each(|output| output.written = written.clone());
     let mut outputs = outputs.into_iter();
-    Ok((result?, move || outputs.next().expect("the operator allocated it")))
+    Ok((result, move || outputs.next().expect("the operator allocated it")))
 }

@@ -2,7 +2,8 @@
 //!
 //! # Safety
 //! Every view, and all that `allocate` returns, is aligned memory of the stream's device that stays
-//! valid until the stream has passed the call, even if it fails. Outputs overlap nothing.
+//! valid until the stream has passed the call, even if it fails. Until then nothing else writes
+//! it, and outputs overlap nothing.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -60,7 +61,7 @@ pub unsafe fn unique_indices(
     unsafe {
         match workspace {
             _ if stream.device().is_cpu() => {
-                // Its passes read the ids more than once, and index by what they read the first time.
+                // A Python thread can break the rule against writing the inputs, and must not meet a panic.
                 catch_unwind(AssertUnwindSafe(|| cpu::unique_indices(&job, allocate)))
                     .unwrap_or_else(|_| Err(cpu::changed_meanwhile()))
             }

@@ -101,8 +101,8 @@ fn enqueued_bad_input_leaves_its_error_and_harmless_outputs() {
                     .all(|&v| v == 0)
             );
 
-            stream.write(tables.hash_size_cumsum.buffer(), &good().bases).unwrap();
-            stream.write(tables.hash_size_offsets.buffer(), &good().groups).unwrap();
+            overwrite(&stream, &tables.hash_size_cumsum, &good().bases);
+            overwrite(&stream, &tables.hash_size_offsets, &good().groups);
             let [offsets, ids] = good().arrays(&stream, Element::I64);
             let found = deduplicator.unique_indices(&stream, &offsets, &ids, everything()).unwrap();
             assert_eq!(Found::read(&stream, &found), good().expected());

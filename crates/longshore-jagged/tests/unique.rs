@@ -91,7 +91,7 @@ fn tables_may_change_in_place_between_calls() {
         let first = Batch::of(&[0, 10, 20], &ids);
         let (tables, [offsets, indices]) = (first.tables(&stream, Element::I64), first.arrays(&stream, Element::I64));
         for bases in [[0, 10, 20], [0, 1 << 50, 1 << 51], [0, 0, 4], [0, 10, 20]] {
-            stream.write(tables.hash_size_cumsum.buffer(), &bases).unwrap();
+            overwrite(&stream, &tables.hash_size_cumsum, &bases);
             let found = unique_indices(&stream, &tables, &offsets, &indices, everything()).unwrap();
             assert_eq!(Found::read(&stream, &found), Batch::of(&bases, &ids).expected());
         }

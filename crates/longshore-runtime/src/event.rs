@@ -1,5 +1,6 @@
 //! Points in a stream's work.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -155,6 +156,12 @@ impl Event {
             Mark::Gpu(raw) if !self.0.complete.load(Ordering::Acquire) => Some(raw),
             _ => None,
         }
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("device", &self.device()).field("scope", &self.scope()).finish_non_exhaustive()
     }
 }
 

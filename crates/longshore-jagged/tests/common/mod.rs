@@ -20,6 +20,11 @@ pub fn array(stream: &Stream, values: &[i64], element: Element) -> Array {
     Array::from_slice(stream, &values.iter().map(|&value| i32::try_from(value).unwrap()).collect::<Vec<_>>()).unwrap()
 }
 
+pub fn overwrite(stream: &Stream, array: &Array, values: &[i64]) {
+    // SAFETY: the tests give such an array to operators on this stream alone.
+    stream.write(unsafe { array.buffer() }, values).unwrap();
+}
+
 pub fn values(stream: &Stream, array: &Array) -> Vec<i64> {
     if array.element() == Element::I64 {
         return array.to_vec(stream).unwrap();
