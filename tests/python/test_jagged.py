@@ -109,7 +109,8 @@ def test_bad_input_raises_and_the_next_call_works(place):
         (ValueError, "weights: expected floats", totals, (indices, indices, 10)),
         (ValueError, "batch_size: -1 is negative", sizes, (offsets, indices, -1)),
         (ValueError, "num_unique: .* too large", totals, (weights, indices, 1 << 70)),
-        (TypeError, "batch_size: expected an integer", sizes, (offsets, indices, 2.0)),
+        (TypeError, "batch_size: expected an int", sizes, (offsets, indices, 2.0)),
+        (TypeError, "batch_size: expected an int", sizes, (offsets, indices, True)),
         (TypeError, "indices: its type, int16", unique, (*good[:3], place(np.zeros(8, np.int16)))),
         (TypeError, "offsets: expected a torch tensor", sizes, (EXAMPLE[2], indices, 2)),
     ]:

@@ -129,6 +129,7 @@ impl RawPointer {
 
 /// Who is sure to see a stream's writes once an event recorded after them has completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// Later work on the same GPU, and the host for coherent memory. The cheaper one on AMD.
     Device,
@@ -138,6 +139,7 @@ pub enum Scope {
 
 /// When the host sees what a GPU writes to pinned memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Coherence {
     /// As it is written: the GPU does not cache it.
     Coherent,
@@ -147,6 +149,7 @@ pub enum Coherence {
 
 /// What a sampler gives between the centres of pixels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Filter {
     /// The pixel that the point lies in.
     #[default]
@@ -157,6 +160,7 @@ pub enum Filter {
 
 /// What a sampler finds outside its image.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Addressing {
     /// The image again.
     Wrap = 0,

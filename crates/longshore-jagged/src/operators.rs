@@ -1,5 +1,7 @@
 //! The safe interface.
 
+use std::fmt;
+
 use longshore_runtime::internal::scratch;
 use longshore_runtime::{Result, Stream};
 
@@ -92,6 +94,12 @@ impl Deduplicator {
     /// The device memory that it holds.
     pub fn workspace_bytes(&self) -> usize {
         self.workspace.bytes()
+    }
+}
+
+impl fmt::Debug for Deduplicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deduplicator").field("tables", &self.tables).finish_non_exhaustive()
     }
 }
 

@@ -1,108 +1,18 @@
 //! A pinned pool of host slots beside an engine's cache.
 
 mod borrowed;
+mod options;
 
+use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
-use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
+pub use self::options::PoolOptions;
 use crate::packing::is_packable;
-use crate::pool_name::Sharing;
 use crate::route::{Pair, Request, Route, device_of};
 use crate::transfer::Unasked;
-use crate::{Indices, Layout, Rows, Transfer, plan};
-
-type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
-
-/// How a [`HostPool`] is made.
-#[derive(Clone)]
-pub struct PoolOptions {
-    slots: usize,
-    page_slots: usize,
-    layout: Layout,
-    block_quota: Option<u32>,
-    packed: bool,
-    progress: Option<Progress>,
-    piece_bytes: usize,
-    sharing: Sharing,
-}
-
-impl PoolOptions {
-    /// A page-first pool of `slots` slots.
-    pub fn new(slots: usize) -> Self {
-        Self {
-            slots,
-            page_slots: 1,
-            layout: Layout::default(),
-            block_quota: None,
-            packed: false,
-            progress: None,
-            piece_bytes: PIECE_BYTES,
-            sharing: Sharing::default(),
-        }
-    }
-
-    /// Slots usually come in runs of this many. It is a hint: any indices are valid.
-    pub fn page_slots(self, page_slots: usize) -> Self {
-        Self { page_slots, ..self }
-    }
-
-    /// The order of the pool's bytes.
-    pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, ..self }
-    }
-
-    /// A transfer's kernel uses at most this many blocks. The default is `LONGSHORE_BLOCK_QUOTA`, or
-    /// else 4 on NVIDIA and 32 on AMD.
-    pub fn block_quota(self, blocks: u32) -> Self {
-        Self { block_quota: Some(blocks), ..self }
-    }
-
-    /// Keeps rows that are [`Rows::holding_bf16`] in 12 bits a value, without loss, so that they cross
-    /// the link faster. Other rows, and those that are not aligned multiples of 128 bytes, stay plain.
-    pub fn packed(self, packed: bool) -> Self {
-        Self { packed, ..self }
-    }
-
-    /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
-    /// hold the same MLA cache. The first to give this name creates it, and later ones attach, each
-    /// for its own GPU. One whose slots, layout or rows differ is refused. The memory is freed when
-    /// the last has gone, even by SIGKILL.
-    ///
-    /// A process may load what another has saved once that [`Transfer`] is done. Telling it so is up
-    /// to the callers.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.sharing.name = Some(name.into());
-        self
-    }
-
-    /// What the rows hold, such as `bf16[8, 128]`. Processes that share a pool must give the same text.
-    pub fn contents(mut self, contents: impl Into<String>) -> Self {
-        self.sharing.contents = contents.into();
-        self
-    }
-
-    /// Hears the bytes pinned so far and the bytes in all, from any thread, while the pool is made.
-    pub fn on_progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: Some(Arc::new(progress)), ..self }
-    }
-
-    /// Lets a test cross registrations without gigabytes.
-    #[doc(hidden)]
-    pub fn piece_bytes(self, piece_bytes: usize) -> Self {
-        Self { piece_bytes, ..self }
-    }
-
-    fn memory(&self, device: Device, bytes: usize, shape: impl FnOnce() -> String) -> Result<Buffer> {
-        let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
-        match &self.sharing.name {
-            Some(name) => shared(device, name, &shape(), "slots", bytes, self.piece_bytes, &progress),
-            None => registered(device, "slots", bytes, self.piece_bytes, &progress),
-        }
-    }
-}
+use crate::{Indices, Rows, Transfer, plan};
 
 /// Host memory for the slots of a KV cache, with transfers to and from it.
 ///
@@ -143,15 +53,7 @@ impl HostPool {
         let mut host_layers: Vec<Vec<Rows>> =
             layers.iter().map(|layer| places.by_ref().take(layer.as_ref().len()).collect()).collect::<Result<_>>()?;
 
-        let pairs = || named(layers).zip(host_layers.iter().flatten());
-        let outward = pairs().map(|((layer, name, src), dst)| Pair { layer, dst, src, names: [name.clone(), name] });
-        let save =
-            Route::new(device, layers.len(), &Vec::from_iter(outward), ["host_indices", "device_indices"], true)?;
-        let inward = pairs().map(|((layer, name, dst), src)| Pair { layer, dst, src, names: [name.clone(), name] });
-        let load =
-            Route::new(device, layers.len(), &Vec::from_iter(inward), ["device_indices", "host_indices"], false)?;
-        save.prepare(options.page_slots)?;
-        load.prepare(options.page_slots)?;
+        let [save, load] = routes(device, layers, &host_layers, options.page_slots, true)?;
         if options.packed {
             host_layers.iter_mut().for_each(Vec::clear);
         }
@@ -257,11 +159,42 @@ impl HostPool {
     }
 }
 
+impl fmt::Debug for HostPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostPool")
+            .field("device", &self.device)
+            .field("layers", &self.host_layers.len())
+            .finish_non_exhaustive()
+    }
+}
+
 /// Finished transfers hold the pool's memory until a later call, and none may come.
 impl Drop for HostPool {
     fn drop(&mut self) {
         let _ = self.device.synchronize();
     }
+}
+
+/// The routes of saves and of loads, ready for their first transfer. A pool that `owns_memory` may overwrite
+/// the bytes between its rows.
+fn routes(
+    device: Device,
+    layers: &[impl AsRef<[Rows]>],
+    host_layers: &[Vec<Rows>],
+    page_slots: usize,
+    owns_memory: bool,
+) -> Result<[Route; 2]> {
+    let (mut outward, mut inward) = (Vec::new(), Vec::new());
+    for ((layer, name, cache), host) in named(layers).zip(host_layers.iter().flatten()) {
+        let host_name = format!("host_{name}");
+        outward.push(Pair { layer, dst: host, src: cache, names: [host_name.clone(), name.clone()] });
+        inward.push(Pair { layer, dst: cache, src: host, names: [name, host_name] });
+    }
+    let save = Route::new(device, layers.len(), &outward, ["host_indices", "device_indices"], owns_memory)?;
+    let load = Route::new(device, layers.len(), &inward, ["device_indices", "host_indices"], false)?;
+    save.prepare(page_slots)?;
+    load.prepare(page_slots)?;
+    Ok([save, load])
 }
 
 /// Each buffer with its layer, and with its name in errors.

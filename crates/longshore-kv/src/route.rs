@@ -131,10 +131,10 @@ impl Route {
     }
 
     fn send_on_cpu(&self, request: &Request<'_>, size: Size, stream: &Stream) -> Result<Transfer> {
-        let mut buffers = self.legs.iter().flat_map(|leg| &leg.buffers);
-        if request.indices.iter().any(Indices::is_reachable_by_gpu)
-            || buffers.any(|buffer| buffer.kind() != MemoryKind::Host)
-        {
+        let pinned = self.legs.iter().flat_map(|leg| &leg.buffers).find(|buffer| buffer.kind() != MemoryKind::Host);
+        // The route may have been made before a fork.
+        pinned.map(|buffer| buffer.address_on(Device::cpu())).transpose()?;
+        if pinned.is_some() || request.indices.iter().any(Indices::is_reachable_by_gpu) {
             // The stream's earlier work may still be writing what the CPU is about to read.
             stream.synchronize()?;
         }

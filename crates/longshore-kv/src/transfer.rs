@@ -1,6 +1,7 @@
 //! A transfer under way, and how its failure reaches the caller.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -131,6 +132,12 @@ impl Transfer {
     /// Its time from its turn on the stream to its end, or `None` if it has not ended.
     pub fn elapsed(&self) -> Result<Option<Duration>> {
         self.outcome.end.is_complete()?.then(|| self.outcome.end.elapsed_since(&self.start)).transpose()
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("bytes", &self.bytes()).finish_non_exhaustive()
     }
 }
 

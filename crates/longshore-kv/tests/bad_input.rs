@@ -6,7 +6,7 @@ use common::{Memory, Shadowed, on_gpu};
 use fastrand::Rng;
 use longshore_kv::{HostPool, Indices, Layout, PoolOptions, RowLayout, Rows, copy_rows, copy_rows_with_quota};
 use longshore_runtime::{Device, Error, Result, Stream};
-use longshore_testing::{all_gpus, child, devices, gpu, is_child};
+use longshore_testing::{all_gpus, alone, child, devices, gpu, in_fork, is_child};
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>, expected: &str) {
@@ -153,4 +153,23 @@ fn the_quota_comes_from_the_argument_the_environment_or_the_vendor() {
     if let Some(&gpu) = all_gpus().first() {
         assert_eq!(quota(gpu, &options), Ok(if gpu.to_string().starts_with("hip") { 32 } else { 4 }));
     }
+}
+
+#[test]
+fn a_forked_child_is_refused_its_parents_pinned_memory() {
+    let Some(gpu) = gpu() else { return };
+    alone(&[], || {
+        let cpu = &Stream::new(Device::cpu()).unwrap();
+        let pinned = gpu.allocate_registered(64).unwrap();
+        let [lost, kept] = [pinned.clone(), cpu.device().allocate(64).unwrap()].map(|b| [Rows::dense(b, 8).unwrap()]);
+        let pool = HostPool::new(&[&lost], &PoolOptions::new(8)).unwrap();
+        let indices = Indices::in_buffer::<i64>(pinned.slice(0, 8).unwrap()).unwrap();
+        assert!(in_fork(|| {
+            assert_refused(copy_rows(&lost, &[0], &kept, &[0], cpu), "forked");
+            assert_refused(copy_rows(&kept, &indices, &kept, &[1], cpu), "forked");
+            assert_refused(pool.save(&[0], &[0], cpu), "forked");
+            assert_refused(pool.load(&[0], &[0], cpu), "forked");
+            copy_rows(&kept, &[0], &kept, &[1], cpu).is_ok()
+        }));
+    });
 }

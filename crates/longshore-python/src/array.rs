@@ -146,8 +146,9 @@ impl<'py> Array<'py> {
             return Err(PyValueError::new_err(format!("{name}: its strides lead outside any memory")));
         }
         let (start, owner) = (self.address - before as u64, self.owner.clone().unbind());
-        // SAFETY: an array's elements lie in one allocation, which its owner keeps. Rust makes no
-        // references to them, and callers check `is_writable` before they write.
+        // SAFETY: an array's elements lie in one allocation, which its owner keeps unless the program
+        // resizes it under running work, as the manual forbids. Rust makes no references to them, and
+        // callers check `is_writable` before they write.
         let buffer = unsafe { Buffer::from_raw(self.gpu.unwrap_or(device), start, len as usize, owner) };
         Ok((buffer.or_raise()?, before as usize))
     }

@@ -14,6 +14,7 @@ use pyo3::types::{IntoPyDict, PySlice, PyTuple};
 
 use crate::array::Array;
 use crate::error::OrRaise;
+use crate::number::count;
 use crate::torch::{self, Torch};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -130,7 +131,7 @@ impl Workspace {
         let bases = Input::new("hash_size_cumsum", hash_size_cumsum)?;
         let groups = Input::new("hash_size_offsets", hash_size_offsets)?;
         let (stream, tables, ids) =
-            (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids)?);
+            (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids, 0)?);
         let mut workspace = raw::Workspace::default();
         max_ids.py().detach(|| raw::reserve(&stream, &mut workspace, tables, ids)).or_raise()?;
         Ok(Self(Mutex::new(workspace)))
@@ -192,7 +193,7 @@ fn hash_size_cumsum<'py>(
 ) -> PyResult<Bound<'py, PyTuple>> {
     let (offsets, ids) = (Input::new("offsets", offsets)?, Input::new("indices", indices)?);
     let (stream, views, size) =
-        (ids.stream_with(&[&offsets])?, (offsets.view, ids.view), count("batch_size", batch_size)?);
+        (ids.stream_with(&[&offsets])?, (offsets.view, ids.view), count("batch_size", batch_size, 0)?);
     // SAFETY: see the module.
     let ((), outputs) =
         run(&ids, |allocate| unsafe { raw::hash_size_cumsum(&stream, views.0, views.1, size, allocate) })?;
@@ -203,17 +204,10 @@ fn hash_size_cumsum<'py>(
 fn acc_weights_and_counts(weights: &Object<'_>, reverse: &Object<'_>, num_unique: &Object<'_>) -> PyResult<Py<PyAny>> {
     let (weights, reverse) = (Input::new("weights", weights)?, Input::new("reverse", reverse)?);
     let (stream, views) = (weights.stream_with(&[&reverse])?, (weights.view, reverse.view));
-    let unique = count("num_unique", num_unique)?;
+    let unique = count("num_unique", num_unique, 0)?;
     // SAFETY: see the module.
     let add = |allocate: Allocate| unsafe { raw::acc_weights_and_counts(&stream, views.0, views.1, unique, allocate) };
     Ok(run(&weights, add)?.1.remove(0))
-}
-
-fn count(name: &str, value: &Object<'_>) -> PyResult<usize> {
-    value.extract().map_err(|cause: PyErr| match cause.is_instance_of::<PyTypeError>(value.py()) {
-        true => PyTypeError::new_err(format!("{name}: expected an integer, found {}", value.get_type())),
-        false => PyValueError::new_err(format!("{name}: {value} is negative or too large")),
-    })
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

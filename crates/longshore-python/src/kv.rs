@@ -10,10 +10,11 @@ use longshore::{Buffer, Device};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple};
 
 use crate::array::Array;
 use crate::error::OrRaise;
+use crate::number::count;
 use crate::torch;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -41,6 +42,24 @@ fn arrays<'py>(name: &str, object: &Object<'py>) -> PyResult<Vec<Named<'py>>> {
     object.try_iter()?.enumerate().map(|(n, item)| named(format!("{name}[{n}]"), &item?)).collect()
 }
 
+/// The arrays of each layer.
+fn nested_arrays<'py>(name: &str, layers: &[Object<'py>]) -> PyResult<Vec<Vec<Named<'py>>>> {
+    layers.iter().enumerate().map(|(n, layer)| arrays(&format!("{name}[{n}]"), layer)).collect()
+}
+
+/// `slots` rows, each made of the axes of `array` from `first_axis` on.
+fn with_row(slots: usize, array: &Array<'_>, first_axis: usize) -> RowLayout {
+    let axes = || array.shape.iter().zip(&array.strides).skip(first_axis);
+    let row_bytes = axes().fold(array.item_bytes, |bytes, (&count, _)| bytes.saturating_mul(count));
+    let segments = axes().filter(|(count, _)| **count > 1);
+    segments.fold(RowLayout::new(slots, row_bytes), |layout, (&count, &stride)| layout.segments(count, stride))
+}
+
+/// Calls `progress` from a thread that does not hold the GIL, and has nobody to raise to.
+fn report_progress(progress: &Py<PyAny>, ready: usize, total: usize) {
+    Python::attach(|py| progress.call1(py, (ready, total)).map_or_else(|error| error.write_unraisable(py, None), drop));
+}
+
 impl Named<'_> {
     fn invalid(&self, cause: impl Display) -> PyErr {
         PyValueError::new_err(format!("{}: {cause}", self.name))
@@ -48,17 +67,12 @@ impl Named<'_> {
 
     /// The first axis is the slot, and the others are the row.
     fn rows(&self, device: Device) -> PyResult<Rows> {
-        let Array { shape, strides, item_bytes, .. } = &self.array;
-        let (&slots, row) = shape.split_first().ok_or_else(|| self.invalid("it has no axis for the slots"))?;
-        let row_bytes = row.iter().fold(*item_bytes, |bytes, &count| bytes.saturating_mul(count));
+        let &slots = self.array.shape.first().ok_or_else(|| self.invalid("it has no axis for the slots"))?;
         let (buffer, offset) = self.array.buffer(&self.name, device)?;
-        let mut layout = RowLayout::new(slots, row_bytes).offset(offset);
+        let mut layout = with_row(slots, &self.array, 1).offset(offset);
         // The stride of an axis of one element means nothing, and may be anything.
         if slots > 1 {
-            layout = layout.slot_stride(strides[0]);
-        }
-        for (&count, &stride) in row.iter().zip(&strides[1..]).filter(|(count, _)| **count > 1) {
-            layout = layout.segments(count, stride);
+            layout = layout.slot_stride(self.array.strides[0]);
         }
         Rows::new(buffer, layout).map_err(|cause| self.invalid(cause))
     }
@@ -101,18 +115,6 @@ fn indices(name: &str, array: &Array<'_>, device: Device) -> PyResult<Indices<'s
     strided(buffer, offset, if len > 1 { stride } else { 0 }, len).or_raise()
 }
 
-/// A whole number from 1 that fits in `T`.
-fn count<T: TryFrom<u64>>(name: &str, object: &Object<'_>) -> PyResult<T> {
-    if object.is_instance_of::<PyBool>() || !object.hasattr("__index__")? {
-        return Err(PyTypeError::new_err(format!("{name}: expected an int, found {}", object.get_type())));
-    }
-    if object.lt(1)? {
-        return Err(PyValueError::new_err(format!("{name}: it must be at least 1, not {object}")));
-    }
-    let value = object.extract::<u64>().ok().and_then(|value| value.try_into().ok());
-    value.ok_or_else(|| PyValueError::new_err(format!("{name}: {object} is too large")))
-}
-
 fn layer_number(name: &str, object: &Object<'_>) -> PyResult<usize> {
     if !object.hasattr("__index__")? {
         return Err(PyTypeError::new_err(format!("{name}: expected a layer's number, found {}", object.get_type())));
@@ -130,7 +132,7 @@ fn copy_rows<'py>(
     stream: Option<&Object<'py>>,
 ) -> PyResult<Transfer> {
     let py = dst.py();
-    let quota = block_quota.map(|quota| count("block_quota", quota)).transpose()?;
+    let quota = block_quota.map(|quota| count("block_quota", quota, 1)).transpose()?;
     let (dst, src) = (arrays("dst", dst)?, arrays("src", src)?);
     let lists = [Array::new(&"dst_indices", dst_indices)?, Array::new(&"src_indices", src_indices)?];
     let device = torch::device_for(py, dst.iter().chain(&src).map(|named| &named.array).chain(&lists), stream)?;
@@ -165,23 +167,15 @@ impl HostPool {
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
         let py = slots.py();
-        let mut options = PoolOptions::new(count("slots", slots)?)
-            .page_slots(count("page_slots", page_slots)?)
+        let mut options = PoolOptions::new(count("slots", slots, 1)?)
+            .page_slots(count("page_slots", page_slots, 1)?)
             .layout(layout.parse().or_raise()?)
             .packed(packed)
-            .on_progress(move |ready, total| {
-                Python::attach(|py| {
-                    progress.call1(py, (ready, total)).map_or_else(|error| error.write_unraisable(py, None), drop)
-                });
-            });
+            .on_progress(move |ready, total| report_progress(&progress, ready, total));
         if let Some(quota) = block_quota {
-            options = options.block_quota(count("block_quota", quota)?);
+            options = options.block_quota(count("block_quota", quota, 1)?);
         }
-        let layers: Vec<_> = layers
-            .iter()
-            .enumerate()
-            .map(|(n, layer)| arrays(&format!("layers[{n}]"), layer))
-            .collect::<PyResult<_>>()?;
+        let layers = nested_arrays("layers", &layers)?;
         let device = torch::device_for(py, layers.iter().flatten().map(|named| &named.array), None)?;
         if let Some(name) = name {
             options = options.name(name).contents(contents(&layers));

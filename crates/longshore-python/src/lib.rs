@@ -4,6 +4,7 @@ mod array;
 mod error;
 mod jagged;
 mod kv;
+mod number;
 mod torch;
 
 use std::ffi::OsString;

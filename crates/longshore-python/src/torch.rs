@@ -96,6 +96,7 @@ pub fn stream(py: Python<'_>, device: Device, given: Option<&Bound<'_, PyAny>>) 
         None if device.is_cpu() => return Stream::new(device).or_raise(),
         None => (device, CURRENT.import(py, "torch._C", "_cuda_getCurrentRawStream")?.call1((device.ordinal(),))?),
     };
-    // SAFETY: the handle is torch's for that device, and torch never destroys a stream.
+    // SAFETY: the handle is torch's for that device, and torch never destroys a stream. Whoever lends
+    // torch an `ExternalStream` has promised it to keep that alive, and we use it only during the call.
     Ok(unsafe { Stream::from_raw(device, handle.extract()?) })
 }

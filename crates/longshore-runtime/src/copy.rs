@@ -96,12 +96,16 @@ pub unsafe fn fill(stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
 pub unsafe fn upload<T: Pod>(stream: &Stream, values: &[T]) -> Result<(Buffer, Buffer)> {
     let bytes: &[u8] = bytemuck::cast_slice(values);
     let (on_gpu, pinned) = (scratch(stream.device(), bytes.len())?, pinned_scratch(stream.device(), bytes.len())?);
-    // SAFETY: nothing else uses fresh scratch memory, which has this length; the caller keeps it alive.
-    unsafe {
+    // SAFETY: nothing else uses fresh scratch memory, which has this length. The caller keeps it
+    // alive, or after an error the stream does.
+    let queued = unsafe {
         std::ptr::copy_nonoverlapping(bytes.as_ptr(), pinned.address() as *mut u8, bytes.len());
-        copy_ranges(stream, &on_gpu, &pinned, [CopyRange { dst: 0, src: 0, len: bytes.len() }])?;
+        copy_ranges(stream, &on_gpu, &pinned, [CopyRange { dst: 0, src: 0, len: bytes.len() }])
+    };
+    match queued {
+        Ok(()) => Ok((on_gpu, pinned)),
+        Err(error) => stream.hold((on_gpu, pinned)).and(Err(error)),
     }
-    Ok((on_gpu, pinned))
 }
 
 fn check_reach(stream: &Stream, name: &str, buffer: &Buffer) -> Result<()> {

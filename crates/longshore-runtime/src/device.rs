@@ -34,6 +34,7 @@ pub struct Properties {
     /// The host memory that is nearest, where the system says.
     pub numa_node: Option<u32>,
     /// How many blocks keep the link to the host full.
+    #[doc(hidden)]
     pub blocks_to_fill_link: u32,
 }
 

@@ -83,8 +83,7 @@ impl Event {
         self.0.device
     }
 
-    /// Who sees the work before it.
-    pub fn scope(&self) -> Scope {
+    pub(crate) fn scope(&self) -> Scope {
         self.0.scope
     }
 

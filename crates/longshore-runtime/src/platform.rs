@@ -1,5 +1,6 @@
 //! A vendor's driver and compiler, started once for the process.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -94,6 +95,15 @@ impl Platform {
             Error::Unavailable(format!("there is no {vendor}:{ordinal}; the last GPU is {vendor}:{last}"))
         })?;
         slot.get_or_make(|| Shared::gpu(self, ordinal)).map(Device)
+    }
+}
+
+impl fmt::Debug for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Platform")
+            .field("vendor", &self.vendor)
+            .field("version", &self.version())
+            .finish_non_exhaustive()
     }
 }
 

@@ -6,6 +6,7 @@
 use parking_lot::Mutex;
 
 use crate::device::state;
+use crate::platform::check_not_forked;
 use crate::{Buffer, Coherence, Device, Event, EventOptions, Platform, Result, Scope, Stream, Vendor};
 
 /// Whether `device` tells the scopes, and the coherences, apart.
@@ -35,11 +36,12 @@ pub(crate) fn to_system(device: Device, after: Option<&Event>) -> Result<Event> 
     relay.record_with(EventOptions::default().scope(Scope::System))
 }
 
-/// If `buffer` may be non-coherent, waits for `stream` and for a release by each GPU in use.
+/// If `buffer` may be non-coherent, waits for `stream` and for a release by each GPU in use. A forked
+/// child, which has none of its parent's pinned pages, is refused.
 pub fn before_host_reads(stream: &Stream, buffer: &Buffer) -> Result<()> {
     let Some(vendor) = buffer.device().properties().vendor else { return Ok(()) };
     if buffer.coherence() == Coherence::Coherent {
-        return Ok(());
+        return check_not_forked();
     }
     stream.synchronize()?;
     // Pinned memory is open to every GPU, whichever it was pinned for.

@@ -1,5 +1,7 @@
 //! Float images that kernels read at any point.
 
+use std::fmt;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{Addressing, Buffer, Device, Error, Filter, Result, Stream, retire};
@@ -90,6 +92,12 @@ impl Sampler {
     /// Whether the texture hardware does the reading.
     pub fn uses_hardware(&self) -> bool {
         self.handle.pixels == 0
+    }
+}
+
+impl fmt::Debug for Sampler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sampler").field("handle", &self.handle).finish_non_exhaustive()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Queues of work, and the copies that go on them.
 
+use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -32,7 +33,7 @@ impl Drop for Shared {
             let _ = Stream::wrap(self.device, self.raw, false).hold(block);
         }
         if self.owned {
-            // SAFETY: this is the last owner, and the driver lets queued work finish.
+            // SAFETY: this is the last owner. Both drivers still run the work that is queued on it.
             let _ = self.device.call(|driver| unsafe { driver.destroy_stream(self.raw) });
         }
     }
@@ -205,5 +206,11 @@ impl Stream {
         // SAFETY: the copy has ended before the buffers' borrows do.
         let queued = unsafe { copy_ranges(stream, dst, src, [CopyRange { dst: 0, src: 0, len: dst.len() }]) };
         stream.synchronize().and(queued)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("device", &self.device).field("handle", &self.raw.0).finish_non_exhaustive()
     }
 }

@@ -8,7 +8,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use common::{Checksum, checksums};
 use longshore_runtime::internal::{registered, shared};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, Stream};
-use longshore_testing::{all_gpus, alone, child, devices, gpu, is_child, on_device, skip};
+use longshore_testing::{all_gpus, alone, child, devices, gpu, in_fork, is_child, on_device, skip};
 
 const LEN: usize = 1 << 16;
 
@@ -117,23 +117,6 @@ fn segment_at(address: u64) -> u64 {
 fn exists(segment: u64) -> bool {
     // SAFETY: zero is valid for the struct, and the kernel writes only to it.
     unsafe { libc::shmctl(segment as i32, libc::IPC_STAT, &mut std::mem::zeroed()) == 0 }
-}
-
-/// Runs `work` in a forked child, and returns whether it said yes.
-fn in_fork(work: impl FnOnce() -> bool) -> bool {
-    if longshore_virtual_gpu::VirtualGpu::is_present() {
-        // ASan's allocator, unlike the system's, does not survive a fork while another thread is in it.
-        std::thread::sleep(std::time::Duration::from_secs(1));
-    }
-    // SAFETY: the child runs only `work`, and leaves without unwinding into the harness.
-    unsafe {
-        let (child, mut status) = (libc::fork(), 0);
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(!std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or(false) as i32);
-        }
-        libc::waitpid(child, &mut status, 0) == child && status == 0
-    }
 }
 
 #[test]

@@ -43,12 +43,14 @@ fn weights(at: f32, size: usize, filter: Filter, addressing: Addressing) -> Vec<
     let taps = match filter {
         Nearest => vec![(at.floor() as i64, 1.0)],
         Linear => vec![(left, 1.0 - right_weight), (left + 1, right_weight)],
+        other => panic!("no oracle for {other:?}"),
     };
     let inside = |i: i64| match addressing {
         Clamp => Some(i.clamp(0, size - 1)),
         Wrap => Some(i.rem_euclid(size)),
         Mirror => Some(i.rem_euclid(2 * size).min((-1 - i).rem_euclid(2 * size))),
         Border => (0..size).contains(&i).then_some(i),
+        other => panic!("no oracle for {other:?}"),
     };
     taps.into_iter().filter_map(|(i, weight)| Some((inside(i)? as usize, weight))).collect()
 }

@@ -81,6 +81,23 @@ pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
     assert!(child.status.success() && report.contains("1 passed"), "{}: {report}", child.status);
 }
 
+/// Runs `work` in a forked child, and returns whether it said yes. The test must be [`alone`].
+pub fn in_fork(work: impl FnOnce() -> bool) -> bool {
+    if std::env::var_os("VGPU_ASAN").is_some() {
+        // ASan's allocator, unlike the system's, does not survive a fork while another thread is in it.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+    // SAFETY: the child runs only `work`, and leaves without unwinding into the harness.
+    unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(!std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or(false) as i32);
+        }
+        libc::waitpid(child, &mut status, 0) == child && status == 0
+    }
+}
+
 /// The `longshore` command: the one that cargo `built`, unless a bundle for another host has it elsewhere.
 pub fn longshore_command(built: &str) -> Command {
     Command::new(std::env::var_os("LONGSHORE_TEST_COMMAND").unwrap_or(built.into()))

@@ -2,8 +2,8 @@
 
 use longshore_runtime::{Error, Result};
 
-use super::{HostPool, check_layers, named};
-use crate::route::{Pair, Route, device_of};
+use super::{HostPool, check_layers, routes};
+use crate::route::device_of;
 use crate::transfer::Unasked;
 use crate::{Rows, plan};
 
@@ -26,22 +26,7 @@ impl HostPool {
         if !layers.iter().map(|layer| layer.as_ref().len()).eq(host_layers.iter().map(Vec::len)) {
             return Err(Error::invalid("host_layers", "it does not have one set of rows for each buffer of layers"));
         }
-
-        let pairs = || named(layers).zip(host_layers.iter().flatten());
-        let outward =
-            pairs().map(|((layer, name, src), dst)| Pair { layer, dst, src, names: [format!("host_{name}"), name] });
-        let inward = pairs().map(|((layer, name, dst), src)| Pair {
-            layer,
-            dst,
-            src,
-            names: [name.clone(), format!("host_{name}")],
-        });
-        let route = |pairs: Vec<Pair<'_>>, index_names| {
-            let route = Route::new(device, layers.len(), &pairs, index_names, false)?;
-            route.prepare(page_slots).map(|()| route)
-        };
-        let save = route(outward.collect(), ["host_indices", "device_indices"])?;
-        let load = route(inward.collect(), ["device_indices", "host_indices"])?;
+        let [save, load] = routes(device, layers, &host_layers, page_slots, false)?;
         Ok(Self { device, host_layers, quota, save, load, unasked: Unasked::default() })
     }
 }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use longshore::kv::{self, RowLayout, Rows};
+use longshore::kv::{self, Rows};
 use longshore::{Buffer, Device};
 use longshore_runtime::internal::{PIECE_BYTES, registered};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use super::{HostPool, Named, Object, PoolMemory, arrays, count};
+use super::{HostPool, Named, Object, PoolMemory, arrays, nested_arrays, report_progress, with_row};
 use crate::array::Array;
 use crate::error::OrRaise;
+use crate::number::count;
 use crate::torch;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -24,11 +25,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn allocate_registered(bytes: usize, beside: &Object<'_>, progress: Py<PyAny>) -> PyResult<PoolMemory> {
     let py = beside.py();
     let device = torch::device_for(py, [&Array::new(&"beside", beside)?], None)?;
-    let progress = |ready| {
-        Python::attach(|py| {
-            progress.call1(py, (ready, bytes)).map_or_else(|error| error.write_unraisable(py, None), drop)
-        })
-    };
+    let progress = |ready| report_progress(&progress, ready, bytes);
     py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &progress)).or_raise().map(PoolMemory::new)
 }
 
@@ -47,11 +44,8 @@ fn pool_over<'py>(
     quota: Option<&Object<'py>>,
 ) -> PyResult<HostPool> {
     let py = allocations.py();
-    let quota = quota.map(|quota| count("block_quota", quota)).transpose()?;
-    let nested = |name: &str, layers: &[Object<'py>]| -> PyResult<Vec<_>> {
-        layers.iter().enumerate().map(|(n, layer)| arrays(&format!("{name}[{n}]"), layer)).collect()
-    };
-    let (layers, host_layers) = (nested("layers", &layers)?, nested("host_layers", &host_layers)?);
+    let quota = quota.map(|quota| count("block_quota", quota, 1)).transpose()?;
+    let (layers, host_layers) = (nested_arrays("layers", &layers)?, nested_arrays("host_layers", &host_layers)?);
     let device = torch::device_for(py, layers.iter().flatten().map(|named| &named.array), None)?;
     let allocations: Vec<_> =
         arrays("allocations", allocations)?.iter().map(|named| named.allocation(device)).collect::<PyResult<_>>()?;
@@ -74,24 +68,19 @@ impl Named<'_> {
 
     /// Rows of the whole allocation that holds them, so that neighbouring layers can travel in one copy.
     fn paged_rows(&self, allocations: &[Buffer]) -> PyResult<Rows> {
-        let Array { address, shape, strides, item_bytes, .. } = &self.array;
-        let ([pages, page_slots, row @ ..], [page_stride, slot_stride, row_strides @ ..]) = (&shape[..], &strides[..])
-        else {
+        let Array { address, shape, strides, .. } = &self.array;
+        let ([pages, page_slots, ..], [page_stride, slot_stride, ..]) = (&shape[..], &strides[..]) else {
             return Err(self.invalid("it has no axes for the pages and their slots"));
         };
         let offset_in = |buffer: &Buffer| address.wrapping_sub(buffer.address()) as usize;
         let holder = allocations.iter().find(|buffer| offset_in(buffer) < buffer.len());
         let holder = holder.ok_or_else(|| self.invalid("it lies in none of the allocations"))?;
 
-        let row_bytes = row.iter().fold(*item_bytes, |bytes, &count| bytes.saturating_mul(count));
-        let layout = RowLayout::new(pages.saturating_mul(*page_slots), row_bytes).offset(offset_in(holder));
-        let mut layout = match page_slots {
+        let layout = with_row(pages.saturating_mul(*page_slots), &self.array, 2).offset(offset_in(holder));
+        let layout = match page_slots {
             1 => layout.slot_stride(*page_stride),
             _ => layout.slot_stride(*slot_stride).pages(*page_slots, *page_stride),
         };
-        for (&count, &stride) in row.iter().zip(row_strides).filter(|(count, _)| **count > 1) {
-            layout = layout.segments(count, stride);
-        }
         Rows::new(holder.clone(), layout).map_err(|cause| self.invalid(cause))
     }
 }

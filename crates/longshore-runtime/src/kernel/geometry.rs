@@ -8,6 +8,7 @@ const BLOCKS_PER_MULTIPROCESSOR: u64 = 64;
 /// When a launch gets fewer blocks than it asked for. Kernels stride over the grid, so the result
 /// is the same either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum GridPolicy {
     /// At most 64 blocks a multiprocessor. The default on AMD.
     AlwaysCap,

@@ -1,6 +1,7 @@
 //! Launching a kernel.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
@@ -150,7 +151,7 @@ impl<A: Pod> Kernel<A> {
         let started = self.device.call(|driver| unsafe { driver.copy(copy, stream.raw) }).and_then(|()| start());
         let Ok(event) = stream.record() else {
             // With no event, only waiting shows that the constant buffer is free again.
-            return stream.synchronize().and(started);
+            return stream.hold(pinned).and(stream.synchronize()).and(started);
         };
         event.hold(pinned);
         *in_use = Some(event);
@@ -178,5 +179,11 @@ impl<A: Pod> Kernel<A> {
             return Error::invalid("stream", format!("it is on {}, but {name} is on {}", stream.device(), self.device));
         }
         Error::invalid("threads", format!("{name} takes 1 to {} a block, not {}", module.max_threads, launch.threads))
+    }
+}
+
+impl<A> fmt::Debug for Kernel<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("name", &self.source.name).field("device", &self.device).finish_non_exhaustive()
     }
 }

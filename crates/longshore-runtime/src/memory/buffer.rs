@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::platform::check_not_forked;
 use crate::release::has_scopes;
 use crate::{Coherence, Device, Error, MemoryKind, Result};
 
@@ -162,7 +163,9 @@ impl Buffer {
             MemoryKind::Device if device != self.device() => {
                 format!("it is on {}, which {device} cannot reach", self.device())
             }
-            _ => return Ok(()),
+            MemoryKind::Host => return Ok(()),
+            // A forked child does not inherit pinned or managed pages.
+            _ => return check_not_forked(),
         };
         Err(Error::Invalid(cause))
     }

@@ -1,0 +1,110 @@
+//! How a pool is made, and where its memory comes from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
+use longshore_runtime::{Buffer, Device, Result};
+
+use crate::Layout;
+use crate::pool_name::Sharing;
+
+type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
+
+/// How a [`HostPool`](super::HostPool) is made.
+#[derive(Clone)]
+pub struct PoolOptions {
+    pub(super) slots: usize,
+    pub(super) page_slots: usize,
+    pub(super) layout: Layout,
+    pub(super) block_quota: Option<u32>,
+    pub(super) packed: bool,
+    progress: Option<Progress>,
+    piece_bytes: usize,
+    pub(super) sharing: Sharing,
+}
+
+impl PoolOptions {
+    /// A page-first pool of `slots` slots.
+    pub fn new(slots: usize) -> Self {
+        Self {
+            slots,
+            page_slots: 1,
+            layout: Layout::default(),
+            block_quota: None,
+            packed: false,
+            progress: None,
+            piece_bytes: PIECE_BYTES,
+            sharing: Sharing::default(),
+        }
+    }
+
+    /// Slots usually come in runs of this many. It is a hint: any indices are valid.
+    pub fn page_slots(self, page_slots: usize) -> Self {
+        Self { page_slots, ..self }
+    }
+
+    /// The order of the pool's bytes.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// A transfer's kernel uses at most this many blocks. The default is `LONGSHORE_BLOCK_QUOTA`, or
+    /// else 4 on NVIDIA and 32 on AMD.
+    pub fn block_quota(self, blocks: u32) -> Self {
+        Self { block_quota: Some(blocks), ..self }
+    }
+
+    /// Keeps rows that are [`Rows::holding_bf16`](crate::Rows::holding_bf16) in 12 bits a value, without loss, so that they cross
+    /// the link faster. Other rows, and those that are not aligned multiples of 128 bytes, stay plain.
+    pub fn packed(self, packed: bool) -> Self {
+        Self { packed, ..self }
+    }
+
+    /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
+    /// hold the same MLA cache. The first to give this name creates it, and later ones attach, each
+    /// for its own GPU. One whose slots, layout or rows differ is refused. The memory is freed when
+    /// the last has gone, even by SIGKILL.
+    ///
+    /// A process may load what another has saved once that [`Transfer`](crate::Transfer) is done. Telling it so is up
+    /// to the callers.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.sharing.name = Some(name.into());
+        self
+    }
+
+    /// What the rows hold, such as `bf16[8, 128]`. Processes that share a pool must give the same text.
+    pub fn contents(mut self, contents: impl Into<String>) -> Self {
+        self.sharing.contents = contents.into();
+        self
+    }
+
+    /// Hears the bytes pinned so far and the bytes in all, from any thread, while the pool is made.
+    pub fn on_progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    /// Lets a test cross registrations without gigabytes.
+    #[doc(hidden)]
+    pub fn piece_bytes(self, piece_bytes: usize) -> Self {
+        Self { piece_bytes, ..self }
+    }
+
+    pub(super) fn memory(&self, device: Device, bytes: usize, shape: impl FnOnce() -> String) -> Result<Buffer> {
+        let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
+        match &self.sharing.name {
+            Some(name) => shared(device, name, &shape(), "slots", bytes, self.piece_bytes, &progress),
+            None => registered(device, "slots", bytes, self.piece_bytes, &progress),
+        }
+    }
+}
+
+impl fmt::Debug for PoolOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolOptions")
+            .field("slots", &self.slots)
+            .field("layout", &self.layout)
+            .field("packed", &self.packed)
+            .finish_non_exhaustive()
+    }
+}
