@@ -101,20 +101,17 @@ LS_KERNEL(pack_rows, Args, 1024) {
     const u64 src_tile = column_address(job.strand, src, job.tile - job.strand.first_column);
 
     for (u32 skipped = 0; skipped < args.count; skipped += args.step) {
-      const bool listed = job.exists && skipped + job.first < args.count;
-      const u32 position = listed ? skipped + job.first : 0;
-      const u64 dst_slot = slot_at(args.dst, position), src_slot = slot_at(args.src, position);
-      const bool valid = listed & (dst_slot < args.dst.slots) & (src_slot < args.src.slots);
-      const u64 in_pool = pool.records + dst_slot * pool.record_bytes;
+      const Row row = row_of(args, job, skipped);
+      const u64 in_pool = pool.records + row.dst_slot * pool.record_bytes;
       const u64 record =
-          STAGED ? u64(args.staging) + job.strand.plane_start * args.count + position * pool.record_bytes : in_pool;
-      if (STAGED && listed && !valid) keep_tile(args, job.tile, record, in_pool);
+          STAGED ? u64(args.staging) + job.strand.plane_start * args.count + row.position * pool.record_bytes : in_pool;
+      if (STAGED && row.bad) keep_tile(args, job.tile, record, in_pool);
 
-      const u64 source = valid ? in_slot(src, src_tile, src_slot) : 0;
-      const u32 floor =
-          pack_tiles(args, job.tile, source, valid ? record : 0, pool.records + overflow_of(args, job.tile, dst_slot));
-      if (valid) ls::store_once(in_record<u8>(args, record + floor_of(args, job.tile)), u8(floor));
-      wide_tiles += valid && floor == WIDE;
+      const u64 source = row.valid ? in_slot(src, src_tile, row.src_slot) : 0;
+      const u32 floor = pack_tiles(args, job.tile, source, row.valid ? record : 0,
+                                   pool.records + overflow_of(args, job.tile, row.dst_slot));
+      if (row.valid) ls::store_once(in_record<u8>(args, record + floor_of(args, job.tile)), u8(floor));
+      wide_tiles += row.valid && floor == WIDE;
     }
   }
   report_wide_tiles(args, wide_tiles);

@@ -62,6 +62,21 @@ LS_DEVICE Job job_of(const Args& args, u64 item) {
   return {strand_of(args, ours), ours, u32(first), exists};
 }
 
+// The row that a job comes to after `skipped` indices. Past the end of the lists it is neither valid nor bad.
+struct Row {
+  u32 position;
+  u64 dst_slot, src_slot;
+  bool valid, bad;
+};
+
+LS_DEVICE Row row_of(const Args& args, const Job& job, u32 skipped) {
+  const bool listed = job.exists && skipped + job.first < args.count;
+  const u32 position = listed ? skipped + job.first : 0;
+  const u64 dst_slot = slot_at(args.dst, position), src_slot = slot_at(args.src, position);
+  const bool valid = listed & (dst_slot < args.dst.slots) & (src_slot < args.src.slots);
+  return {position, dst_slot, src_slot, valid, listed && !valid};
+}
+
 // Where a tile's parts lie, from the start of its record or of the pool. None straddles two pieces.
 LS_DEVICE u64 mantissas_of(u32 tile) { return u64(tile) * 64; }
 LS_DEVICE u64 nibbles_of(const Args& args, u32 tile) { return args.packing.nibbles + u64(tile) * 32; }

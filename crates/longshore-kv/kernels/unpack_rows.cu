@@ -34,27 +34,24 @@ LS_KERNEL(unpack_rows, Args, 1024) {
     const u64 dst_tile = column_address(job.strand, dst, job.tile - job.strand.first_column);
 
     for (u32 skipped = 0; skipped < args.count; skipped += args.step) {
-      const bool listed = job.exists && skipped + job.first < args.count;
-      const u32 position = listed ? skipped + job.first : 0;
-      const u64 dst_slot = slot_at(args.dst, position), src_slot = slot_at(args.src, position);
-      const bool valid = listed & (dst_slot < args.dst.slots) & (src_slot < args.src.slots);
-      const u64 target = valid ? in_slot(dst, dst_tile, dst_slot) : 0;
-      const u64 record = src_slot * pool.record_bytes, overflow = overflow_of(args, job.tile, src_slot);
+      const Row row = row_of(args, job, skipped);
+      const u64 target = row.valid ? in_slot(dst, dst_tile, row.dst_slot) : 0;
+      const u64 record = row.src_slot * pool.record_bytes, overflow = overflow_of(args, job.tile, row.src_slot);
       const auto part = [&](bool wanted, u64 offset) {
         return wanted ? u64(on_device<u8>(args, pool.records + offset)) : anywhere(args);
       };
 
       Bytes16 mantissas[ROUNDS];
       u64 nibbles[ROUNDS], overflows[ROUNDS] = {};
-      const u32 floor = ls::load_once(reinterpret_cast<const u8*>(part(valid, record + floor_of(args, job.tile))));
-      fetch(mantissas, part(valid, record + mantissas_of(job.tile)));
-      fetch(nibbles, part(valid, record + nibbles_of(args, job.tile)));
-      if (expects_wide) fetch(overflows, part(valid, overflow));
+      const u32 floor = ls::load_once(reinterpret_cast<const u8*>(part(row.valid, record + floor_of(args, job.tile))));
+      fetch(mantissas, part(row.valid, record + mantissas_of(job.tile)));
+      fetch(nibbles, part(row.valid, record + nibbles_of(args, job.tile)));
+      if (expects_wide) fetch(overflows, part(row.valid, overflow));
 
-      const bool is_wide = valid && floor > HIGHEST_FLOOR;
+      const bool is_wide = row.valid && floor > HIGHEST_FLOOR;
       const u64 wide_lanes = ls::ballot(is_wide);
       if (wide_lanes && !expects_wide) fetch(overflows, part(is_wide, overflow));
-      expects_wide = wide_lanes && wide_lanes == ls::ballot(valid);
+      expects_wide = wide_lanes && wide_lanes == ls::ballot(row.valid);
       wide_tiles += is_wide;
 
 #pragma unroll
