@@ -33,6 +33,7 @@ from longshore import jagged, kv
 
 THREADS, LAYERS, SLOTS = 8, 3, 128  # slots for each thread
 PATIENCE_SECONDS = 600
+STALL_CYCLES = 10**9  # about half a second
 ON_GPU = torch.cuda.is_available()
 IS_REAL_TORCH = hasattr(torch, "randn")  # The virtual GPU's stand-in has no kernels.
 
@@ -106,11 +107,24 @@ class Worker:
     def own_pool(self) -> None:
         Cache(SLOTS, 64).round_trip(self.rng, 0)
 
-    def deduplicate(self) -> None:
+    def take_a_workspace(self, everyone: threading.Barrier) -> None:
+        """Dedup keeps a workspace for each call that ever overlapped, as large as its largest batch. Left to
+        chance, the last of them could come at any time, and look like a leak."""
+
+        def stall() -> None:
+            everyone.wait()
+            torch.cuda._sleep(STALL_CYCLES)
+
+        with torch.cuda.stream(self.stream):
+            self.deduplicate(self.most_ids, stall)
+
+    def deduplicate(self, count: int | None = None, before: Callable[[], None] = lambda: None) -> None:
         size = int(self.rng.choice([50, 10**6, 1 << 60]))
-        ids = self.rng.integers(0, size, (2, int(self.rng.integers(1, self.most_ids))))
+        ids = self.rng.integers(0, size, (2, count or int(self.rng.integers(1, self.most_ids))))
         tables = np.array([0, size, 2 * size]), np.arange(3), np.arange(3) * ids.shape[1]
-        _, _, unique, reverse = jagged.unique_indices(*map(put, tables), put(ids.ravel()))
+        arrays = [put(array) for array in (*tables, ids.ravel())]
+        before()
+        _, _, unique, reverse = jagged.unique_indices(*arrays)
         keys, expected = np.unique((ids + tables[0][:2, None]).ravel(), return_inverse=True)
         expect(np.array_equal(get(unique), keys % size) and np.array_equal(get(reverse), expected), "unique ids")
 
@@ -209,6 +223,10 @@ def main() -> None:
         "Ctrl-C in a rank": lambda: lose_a_rank(name, signal.SIGINT),
         "a rank exits with work in flight": lambda: lose_a_rank(name, None),
     } | ({"GPU memory runs out": run_out_of_gpu_memory} if ON_GPU and IS_REAL_TORCH else {})
+    if ON_GPU:
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(Worker.take_a_workspace, workers, itertools.repeat(threading.Barrier(THREADS))))
     footprints, end = [], time.monotonic() + arguments.seconds
     for what, disturb in itertools.cycle(disturbances.items()):
         faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)

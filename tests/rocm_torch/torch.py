@@ -18,7 +18,6 @@ version = SimpleNamespace(hip="6.3", cuda=None)
 uint8, int16, int32, int64, bfloat16 = "uint8", "int16", "int32", "int64", "bfloat16"
 OutOfMemoryError = MemoryError
 _current = threading.local()
-_allocated = {}
 
 
 def call(name, *arguments):
@@ -44,6 +43,17 @@ def _on_stream(stream):
     _current.stream = 0
 
 
+def _sleep(cycles):
+    usleep, microseconds = ctypes.CDLL(None).usleep, ctypes.c_void_p(cycles // 2000)
+    call("hipLaunchHostFunc", ctypes.c_void_p(_current_stream()), usleep, microseconds)
+
+
+def _mem_get_info():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    call("hipMemGetInfo", ctypes.byref(free), ctypes.byref(total))
+    return free.value, total.value
+
+
 cuda = SimpleNamespace(
     Stream=Stream,
     stream=_on_stream,
@@ -52,7 +62,8 @@ cuda = SimpleNamespace(
     current_device=lambda: 0,
     synchronize=lambda: call("hipDeviceSynchronize"),
     empty_cache=lambda: None,
-    mem_get_info=lambda: (0, sum(_allocated.values())),
+    mem_get_info=_mem_get_info,
+    _sleep=_sleep,
 )
 sys.modules["torch._C"] = SimpleNamespace(_cuda_getCurrentRawStream=_current_stream)
 
@@ -62,17 +73,16 @@ class Storage:
         self.pointer, self._free = ctypes.c_void_p(), hip.hipHostFree if device is None else hip.hipFree
         call("hipSetDevice", device or 0)
         call("hipHostMalloc" if device is None else "hipMalloc", ctypes.byref(self.pointer), size or 1, 0)
-        _allocated[id(self)] = size
+        self._size = size
 
     def data_ptr(self):
         return self.pointer.value
 
     def nbytes(self):
-        return _allocated[id(self)]
+        return self._size
 
-    def __del__(self, allocated=_allocated):
+    def __del__(self):
         self._free(self.pointer)
-        del allocated[id(self)]
 
 
 class Tensor:
