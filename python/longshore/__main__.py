@@ -5,6 +5,8 @@ import sys
 
 from longshore import _native
 
+__all__: list[str] = []
+
 
 def main() -> int:
     """Runs the command line, and returns its exit status."""

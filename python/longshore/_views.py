@@ -8,11 +8,16 @@ from typing import Any
 from longshore._native import PoolMemory
 
 
+def as_bytes(memory: PoolMemory) -> Any:
+    """A buffer that keeps `memory` alive. Both libraries keep the buffer for as long as a view of it lives."""
+    raw: Any = (ctypes.c_uint8 * max(memory.bytes, 1)).from_address(memory.address)
+    raw.owner = memory
+    return raw
+
+
 def view_layers(memory: PoolMemory, places: Iterable[tuple[int, int]], slots: int, layers: Sequence[Any]) -> list[Any]:
     """One view for each buffer of `layers`, nested as they are. A place is an offset and a slot stride in bytes."""
-    raw: Any = (ctypes.c_uint8 * max(memory.bytes, 1)).from_address(memory.address)
-    raw.owner = memory  # Both libraries keep `raw` for as long as a view lives.
-    place = iter(places)
+    raw, place = as_bytes(memory), iter(places)
 
     def view(like: Any) -> Any:
         return _view(raw, *next(place), (slots, *like.shape[1:]), like)

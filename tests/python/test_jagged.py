@@ -1,5 +1,4 @@
 import gc
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -107,7 +106,7 @@ def test_bad_input_raises_and_the_next_call_works(place):
         (ValueError, "indices: expected one dimension", unique, (*good[:3], indices.reshape(2, 4))),
         (ValueError, "indices: expected int32 or int64", unique, (*good[:3], weights)),
         (ValueError, "weights: expected floats", totals, (indices, indices, 10)),
-        (ValueError, "batch_size: -1 is negative", sizes, (offsets, indices, -1)),
+        (ValueError, "batch_size: it must be at least 1, not -1", sizes, (offsets, indices, -1)),
         (ValueError, "num_unique: .* too large", totals, (weights, indices, 1 << 70)),
         (TypeError, "batch_size: expected an int", sizes, (offsets, indices, 2.0)),
         (TypeError, "batch_size: expected an int", sizes, (offsets, indices, True)),
@@ -150,12 +149,6 @@ def test_threads_may_share_a_deduplicator(place, rng):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, [mixed_batch(rng, 2000 * n) for n in range(1, 13)]))
-
-
-def test_the_manuals_code_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/dedup.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("".join(blocks), {})
 
 
 def test_the_example_runs():

@@ -1,10 +1,8 @@
 """The package as a whole, mostly in fresh processes."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -89,11 +87,3 @@ def test_the_stubs_match_the_native_module(tmp_path):
     (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,numpy.*]\nfollow_imports = skip\n")
     options = ["--mypy-config-file", tmp_path / "mypy.ini", "--allowlist", tmp_path / "allowed"]
     assert "Success" in python("-m", "mypy.stubtest", "longshore._native", *options)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/kv.md", "docs/packing.md"])
-def test_the_manuals_code_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text(), re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, {})

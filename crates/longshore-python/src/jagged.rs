@@ -193,7 +193,7 @@ fn hash_size_cumsum<'py>(
 ) -> PyResult<Bound<'py, PyTuple>> {
     let (offsets, ids) = (Input::new("offsets", offsets)?, Input::new("indices", indices)?);
     let (stream, views, size) =
-        (ids.stream_with(&[&offsets])?, (offsets.view, ids.view), count("batch_size", batch_size, 0)?);
+        (ids.stream_with(&[&offsets])?, (offsets.view, ids.view), count("batch_size", batch_size, 1)?);
     // SAFETY: see the module.
     let ((), outputs) =
         run(&ids, |allocate| unsafe { raw::hash_size_cumsum(&stream, views.0, views.1, size, allocate) })?;

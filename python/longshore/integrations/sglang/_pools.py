@@ -1,6 +1,5 @@
 """Hooks on the building of SGLang's host pools: which we take, their memory, and the kernels they no longer need."""
 
-import ctypes
 import inspect
 import logging
 import math
@@ -15,7 +14,7 @@ from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, MLABufferInfo
 from sglang.srt.mem_cache.pool_host import common, mha, mla
 from sglang.srt.mem_cache.storage.mmap.mmap_allocator import hugepage_size_requested
 
-from longshore import _native
+from longshore import _native, _views
 from longshore.integrations.sglang import _packing
 from longshore.integrations.sglang._carrier import Carrier
 from longshore.integrations.sglang._layouts import LAYOUTS
@@ -140,9 +139,7 @@ def alloc_with_host_register(
 def _registered(dims: Any, dtype: Any, device: Any) -> Any:
     beside = torch.empty(0, device=device)
     memory = _native.allocate_registered(math.prod(dims) * dtype.itemsize, beside, _PinningLog())
-    raw: Any = (ctypes.c_uint8 * memory.bytes).from_address(memory.address)
-    raw.owner = memory  # torch keeps `raw` for as long as a view lives.
-    buffer = torch.frombuffer(raw, dtype=dtype).view(dims)
+    buffer = torch.frombuffer(_views.as_bytes(memory), dtype=dtype).view(dims)
     setattr(buffer, common._CUDA_HOST_REGISTERED_RANGES_ATTR, [])  # There is nothing for SGLang to unregister.
     common._mlock_host_buffer(buffer)
     return buffer

@@ -66,12 +66,15 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         self._stores, self._loads, self._expedited_loads = self._queues
 
     def submit_store(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
+        """Starts saving GPU blocks to host chunks, after the model's work so far."""
         return self._submit(self._stores, job_id, src_spec, dst_spec)
 
     def submit_load(self, job_id: int, src_spec: Any, dst_spec: Any, expedited: bool = False) -> bool:
+        """Starts loading host chunks into GPU blocks. An expedited load does not queue behind the others."""
         return self._submit(self._expedited_loads if expedited else self._loads, job_id, dst_spec, src_spec)
 
     def get_finished(self) -> list[TransferResult]:
+        """The jobs that have ended since the last call. It does not wait."""
         results = []
         for queue in self._queues:
             while queue.jobs and all(transfer.done() for transfer in queue.jobs[0].transfers):
@@ -81,6 +84,7 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         return results
 
     def wait(self, job_ids: set[int]) -> None:
+        """Waits for these jobs to end."""
         for queue in self._queues:
             for job in queue.jobs:
                 if job.id in job_ids:
@@ -88,6 +92,7 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
                         transfer.synchronize()
 
     def shutdown(self) -> None:
+        """Waits for the GPU, frees the pool and logs its totals."""
         for queue in self._queues:
             queue.jobs.clear()
         self._pool.close()
