@@ -2,7 +2,7 @@
 
 mod common;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use common::*;
 use longshore_jagged::{Deduplicator, Element, unique_indices};
@@ -51,15 +51,17 @@ fn the_shared_workspaces_are_no_more_than_the_calls_that_overlapped() {
 
         // A workspace is two allocations.
         let with_three = with_one + 4;
-        for _ in 0..5 {
+        let call_at_once = |until_all_have_one: bool| {
             std::thread::scope(|scope| {
-                let _paused = rig.pause();
+                let (paused, start) = (until_all_have_one.then(|| rig.pause()), Instant::now());
                 streams.iter().for_each(|stream| _ = scope.spawn(|| call(stream)));
-                while rig.live().device < with_three {
+                while rig.live().device < with_three && start.elapsed() < Duration::from_secs(60) {
                     std::thread::sleep(Duration::from_millis(1));
                 }
+                drop(paused);
             });
-            assert_eq!(rig.live().device, with_three);
-        }
+            rig.live().device
+        };
+        assert_eq!([true, false, false, false].map(call_at_once), [with_three; 4]);
     });
 }

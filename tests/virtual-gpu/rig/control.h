@@ -13,6 +13,7 @@ uint64_t vgpu_last_release_scope();
 // For the whole process.
 void vgpu_fail_allocation(uint64_t nth);
 bool vgpu_disarm();
+void vgpu_wait_for_handlers();
 uint64_t vgpu_live_device_allocations();
 uint64_t vgpu_live_host_allocations();
 uint64_t vgpu_live_managed_allocations();

@@ -39,15 +39,18 @@ struct Handler {
   hsa_signal_value_t bound;
   hsa_amd_signal_handler call;
   void* data;
+
+  bool is_due() const { return satisfies(signal->value, condition, bound); }
 };
+
+bool is_handling;  // Guarded by the lock of `activity()`.
 
 // Handlers have a thread of their own, as in ROCr: they may wait for the GPU.
 [[noreturn]] void run_handlers(std::list<Handler>* handlers) {
   std::unique_lock lock(activity().mutex);
   for (;;) {
-    const auto due = std::find_if(handlers->begin(), handlers->end(), [](const Handler& handler) {
-      return satisfies(handler.signal->value, handler.condition, handler.bound);
-    });
+    const auto due =
+        std::find_if(handlers->begin(), handlers->end(), std::mem_fn(&Handler::is_due));
     if (due == handlers->end()) {
       activity().changed.wait(lock);
       continue;
@@ -55,10 +58,13 @@ struct Handler {
     const Handler handler = *due;
     const hsa_signal_value_t value = handler.signal->value;
     handlers->erase(due);
+    is_handling = true;
     lock.unlock();
     const bool again = handler.call(value, handler.data);
     lock.lock();
     if (again) handlers->push_back(handler);
+    is_handling = false;
+    activity().changed.notify_all();
   }
 }
 
@@ -75,6 +81,14 @@ std::list<Handler>& handlers() {
 }  // namespace vgpu
 
 using namespace vgpu;
+
+void vgpu_wait_for_handlers() {
+  const std::list<Handler>& list = handlers();
+  std::unique_lock lock(activity().mutex);
+  activity().changed.wait(lock, [&] {
+    return !is_handling && std::none_of(list.begin(), list.end(), std::mem_fn(&Handler::is_due));
+  });
+}
 
 uint64_t vgpu_live_signals() { return live_signals; }
 

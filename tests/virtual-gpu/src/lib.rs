@@ -85,6 +85,8 @@ impl VirtualGpu {
 
     /// Counts what is alive.
     pub fn live(self) -> Live {
+        // A finished command keeps its memory until HIP's own thread has heard of its end.
+        self.get::<()>("vgpu_wait_for_handlers");
         Live {
             device: self.get("vgpu_live_device_allocations"),
             pinned: self.get("vgpu_live_host_allocations"),
