@@ -1,6 +1,7 @@
 //! Host memory straight from the kernel.
 
 use std::ffi::c_void;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
@@ -94,17 +95,34 @@ pub(crate) fn total_bytes() -> u64 {
 }
 
 /// What could be pinned now without the kernel killing something: the machine's available memory,
-/// or the room left in the container if that is less.
+/// or the room left in the process's container or job if that is less.
 pub fn available_bytes() -> u64 {
-    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
-    let available = read("/proc/meminfo".into()).lines().find_map(|line| {
+    let available = read_or_empty("/proc/meminfo").lines().find_map(|line| {
         line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<u64>().ok().map(|kib| kib << 10)
     });
-    let containers = [("", "memory.max"), ("memory", "memory.limit_in_bytes")].map(|(folder, limit)| {
-        let folder = std::path::Path::new("/sys/fs/cgroup").join(folder);
-        room_in_container(&read(folder.join(limit)), &read(folder.join("memory.stat")))
-    });
-    containers.into_iter().flatten().fold(available.unwrap_or_else(total_bytes), u64::min)
+    let room = room_in_groups(Path::new("/sys/fs/cgroup"), &read_or_empty("/proc/self/cgroup"));
+    available.unwrap_or_else(total_bytes).min(room.unwrap_or(u64::MAX))
+}
+
+fn read_or_empty(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// The least room in the control groups that `membership` names, and in those above them.
+fn room_in_groups(root: &Path, membership: &str) -> Option<u64> {
+    let room = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let limit = match controllers {
+            "" => "memory.max",
+            "memory" => "memory.limit_in_bytes",
+            _ => return None,
+        };
+        let folders = Path::new(group).ancestors().map(|group| root.join(controllers).join(group));
+        let room =
+            |at: PathBuf| room_in_container(&read_or_empty(at.join(limit)), &read_or_empty(at.join("memory.stat")));
+        folders.filter_map(room).min()
+    };
+    membership.lines().filter_map(room).min()
 }
 
 /// A control group's limit, less what it holds and cannot evict, under either version's names.
@@ -139,6 +157,25 @@ mod tests {
         assert_eq!(room_in_container("100\n", "anon 30\nfile 50\nshmem 5\nanon_thp 20\n"), Some(65));
         assert_eq!(room_in_container("100\n", "rss 1\nshmem 1\ntotal_rss 30\ntotal_shmem 5\n"), Some(65));
         assert_eq!(room_in_container("max\n", "anon 30\n"), None);
+    }
+
+    #[test]
+    fn a_limit_counts_wherever_it_stands_above_the_process() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("slurm/job/memory.max", "64"),
+            ("slurm/job/step/memory.max", "max"),
+            ("slurm/other/memory.max", "1"),
+            ("memory/memory.limit_in_bytes", "32"),
+        ] {
+            let file = root.path().join(file);
+            std::fs::create_dir_all(file.parent().unwrap()).and_then(|()| std::fs::write(file, limit)).unwrap();
+        }
+        let room = |membership| room_in_groups(root.path(), membership);
+        assert_eq!(room("0::/slurm/job/step\n"), Some(64));
+        assert_eq!(room("0::/\n"), None);
+        // A container sees its own group as the root, though the path is the host's.
+        assert_eq!(room("5:cpu:/slurm/other\n4:memory:/docker/1f\n"), Some(32));
     }
 
     #[test]
