@@ -72,7 +72,7 @@ impl Arguments {
         let progress = super::progress(trials.len());
         progress.set_message("timing one large copy");
         let link = link_rates(device, trials.iter().map(Trial::bytes).max().unwrap_or_default())?;
-        let mut report = Report::new(device, link, self.sweep_quota);
+        let mut report = Report::new(device, link, self.sweep_quota || self.block_quota.is_some());
         for trial in &trials {
             progress.inc(1);
             report.results.extend(trial.run(self.layout.unwrap_or_default(), self.packed, &quotas, &progress)?);

@@ -12,6 +12,8 @@ use crate::{Error, Result};
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// Far above any real layer count, head count or width. Products of three cannot overflow.
 const MAX_FIELD: u64 = 1 << 17;
+/// The parser recurses, and has no limit of its own.
+const MAX_DEPTH: usize = 100;
 
 /// One rank's share of the cache.
 pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> Result<Case> {
@@ -20,7 +22,7 @@ pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> R
         let config = Config::parse(&read_text(&file)?)?;
         let row_bytes = config.row_values(tp)?.iter().map(|values| values * value_bytes).collect();
         let layers = config.attention_layers()?;
-        let kind = config.0.get("model_type").and_then(Value::as_str).unwrap_or("model");
+        let kind = config.model_type();
         Ok(Case {
             name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()),
             layers,
@@ -46,17 +48,25 @@ struct Config(Map<String, Value>);
 
 impl Config {
     fn parse(text: &str) -> Result<Self, String> {
+        let deeper = |depth: usize, bracket| match bracket {
+            "[" | "{" => (depth < MAX_DEPTH).then_some(depth + 1),
+            _ => Some(depth.saturating_sub(1)),
+        };
+        let depth = text.matches(['[', '{', ']', '}']).try_fold(0, deeper);
+        depth.ok_or_else(|| format!("it nests over {MAX_DEPTH} deep, which no config.json does"))?;
         // JSON5, because Python writes `Infinity` into these files.
         let json = text.trim_start_matches('\u{feff}');
         let mut fields: Map<_, _> =
             json5::from_str(json).map_err(|cause| format!("it is not a JSON object: {cause}"))?;
         // A multimodal model nests its language model.
-        let nested = ["text_config", "llm_config", "language_config"]
-            .iter()
-            .find_map(|name| fields.remove(*name)?.as_object().cloned());
-        let mut fields = nested.unwrap_or(fields);
-        if let Some(Value::Object(attention)) = fields.remove("attn_config") {
-            fields.extend(attention);
+        for name in ["thinker_config", "text_config", "llm_config", "language_config"] {
+            if let Some(Value::Object(nested)) = fields.remove(name) {
+                fields = nested;
+            }
+        }
+        if let Some(Value::Object(mut attention)) = fields.remove("attn_config") {
+            attention.extend(fields);
+            fields = attention;
         }
         Ok(Self(fields))
     }
@@ -78,23 +88,27 @@ impl Config {
         self.optional(names)?.ok_or_else(|| format!("it has no {}", names.join(" or ")))
     }
 
+    fn model_type(&self) -> &str {
+        self.0.get("model_type").and_then(Value::as_str).unwrap_or("model")
+    }
+
     fn is_set(&self, name: &str) -> bool {
         self.0.get(name) == Some(&Value::Bool(true))
     }
 
     /// The layers that keep rows for each token. A hybrid model's others keep a state instead.
     fn attention_layers(&self) -> Result<usize, String> {
-        let keeps_rows =
-            |kind: &&Value| kind.as_str().is_some_and(|kind| kind.contains("attention") && !kind.contains("linear"));
-        let listed = ["layer_types", "layers_block_type"].iter().find_map(|name| self.0.get(*name)?.as_array());
-        let pattern = self.0.get("hybrid_override_pattern").and_then(Value::as_str);
-        let layers = match (listed, pattern) {
-            (Some(kinds), _) => kinds.iter().filter(keeps_rows).count(),
-            (None, Some(pattern)) => pattern.matches('*').count(),
-            (None, None) => {
-                self.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?
-                    / self.optional(&["full_attention_interval", "attn_layer_period"])?.unwrap_or(1)
-            }
+        let list = |name| self.0.get(name).and_then(Value::as_array);
+        let keeps_rows = |kind: &&str| *kind == "hybrid" || kind.contains("attention") && !kind.contains("linear");
+        let layers = if let Some(kinds) = list("layer_types").or_else(|| list("layers_block_type")) {
+            kinds.iter().filter_map(Value::as_str).filter(keeps_rows).count()
+        } else if let Some(numbers) = list("attn_layer_indices") {
+            numbers.len()
+        } else if let Some(pattern) = self.0.get("hybrid_override_pattern").and_then(Value::as_str) {
+            pattern.matches('*').count()
+        } else {
+            self.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?
+                / self.optional(&["full_attention_interval", "attn_layer_period"])?.unwrap_or(1)
         };
         if (1..=MAX_FIELD as usize).contains(&layers) {
             Ok(layers)
@@ -105,19 +119,25 @@ impl Config {
 
     /// The values in a row of each of a layer's buffers, on one of `tp` ranks.
     fn row_values(&self, tp: usize) -> Result<Vec<usize>, String> {
+        let is_given = |name: &&str| self.0.get(*name).is_some_and(|value| !value.is_null());
+        if let Some(name) = ["per_layer_config", "global_head_dim"].into_iter().find(is_given) {
+            return Err(format!("it has {name}, but the benchmark's layers must all have one shape"));
+        }
         // MLA keeps one latent row, whole on every rank.
         if let Some(rank) = self.optional(&["kv_lora_rank"])? {
             return Ok(vec![rank + self.required(&["qk_rope_head_dim"])?]);
         }
-        let heads = self.required(&["num_attention_heads", "n_head", "n_heads"])?;
+        let heads = self.required(&["num_attention_heads", "n_head", "n_heads", "num_heads"])?;
         let kv_heads = match self.is_set("multi_query") && !self.is_set("new_decoder_architecture") {
             true => 1,
             false => self
                 .optional(&["num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "multi_query_group_num"])?
                 .unwrap_or(heads),
         };
-        let head_dim = match self.optional(&["head_dim", "kv_channels"])? {
+        let head_dim = match self.optional(&["head_dim", "attention_head_dim", "kv_channels"])? {
             Some(head_dim) => head_dim,
+            // Its files leave out what equals the default, which does not follow from the hidden size.
+            None if self.model_type().starts_with("gemma") => 256,
             None => match self.required(&["hidden_size", "n_embd", "d_model"])? {
                 hidden if hidden.is_multiple_of(heads) => hidden / heads,
                 hidden => {
@@ -184,6 +204,21 @@ mod tests {
         assert_eq!(with(r#""layer_types": ["linear_attention", "full_attention", "sliding_attention", "mamba"]"#), 2);
         assert_eq!(with(r#""hybrid_override_pattern": "M-M*-M*", "time_step_limit": [0.0, Infinity]"#), 2);
         assert_eq!(with(r#""full_attention_interval": 4"#), 20);
+        assert_eq!(with(r#""attn_layer_indices": [9, 18, 27]"#), 3);
+        assert_eq!(with(r#""layers_block_type": ["mamba", "hybrid", "mamba"]"#), 1);
+    }
+
+    #[test]
+    fn families_have_names_and_defaults_of_their_own() {
+        let gemma = r#"{"text_config": {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16,
+            "num_key_value_heads": 8, "num_hidden_layers": 48}}"#;
+        assert_eq!(shape(gemma, 1), Ok((48, vec![4096, 4096])));
+        let zamba = LLAMA.replace('}', r#", "kv_channels": 80, "attention_head_dim": 160}"#);
+        assert_eq!(shape(&zamba, 8), Ok((80, vec![320, 320])));
+        assert_eq!(shape(&format!(r#"{{"thinker_config": {{"text_config": {LLAMA}}}}}"#), 1), shape(LLAMA, 1));
+        assert_eq!(shape(r#"{"num_layers": 24, "num_heads": 16, "hidden_size": 2048}"#, 1), Ok((24, vec![4096, 4096])));
+        let mpt = Config::parse(r#"{"model_type": "mpt", "attn_config": {"model_type": ""}}"#).unwrap();
+        assert_eq!(mpt.model_type(), "mpt");
         let nested = r#"{"n_layers": 40, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}"#;
         assert_eq!(shape(nested, 1), Ok((40, vec![2048, 2048])));
     }
@@ -196,6 +231,8 @@ mod tests {
             (LLAMA.replace("64", "\"64\""), "num_attention_heads is \"64\""),
             (LLAMA.replace("8192", "100"), "no head_dim"),
             (LLAMA.replace('}', ""), "line 1"),
+            (LLAMA.replace('}', r#", "per_layer_config": {"5": {"head_dim": 512}}}"#), "per_layer_config"),
+            (LLAMA.replace("80", &"[".repeat(200_000)), "nests over 100 deep"),
         ] {
             assert!(shape(&text, 1).unwrap_err().contains(cause), "{text}");
         }

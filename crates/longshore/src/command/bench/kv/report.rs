@@ -14,7 +14,7 @@ pub struct Report {
     link: Rates,
     pub results: Vec<Measured>,
     #[serde(skip)]
-    swept: bool,
+    quota_was_asked: bool,
 }
 
 #[derive(Serialize)]
@@ -38,13 +38,13 @@ pub struct Measured {
 }
 
 impl Report {
-    pub fn new(device: Device, link: Rates, swept: bool) -> Self {
+    pub fn new(device: Device, link: Rates, quota_was_asked: bool) -> Self {
         Self {
             device: device.to_string(),
             device_name: device.properties().name.clone(),
             link,
             results: Vec::new(),
-            swept,
+            quota_was_asked,
         }
     }
 }
@@ -84,8 +84,8 @@ impl fmt::Display for Report {
             let ratio = packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x"));
             writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
         }
-        if on_cpu && self.swept {
-            writeln!(f, "\nThe CPU has no block quota to sweep.")?;
+        if on_cpu && self.quota_was_asked {
+            writeln!(f, "\nThe CPU has no block quota.")?;
         }
         writeln!(f, "\nEvery byte came back right.")
     }
