@@ -1,7 +1,7 @@
 //! What every back end offers.
 
 use std::ffi::{CStr, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::*;
 
@@ -108,6 +108,10 @@ pub trait Compiler: Send + Sync {
     fn name(&self) -> &str;
     /// The file that it was loaded from.
     fn library(&self) -> &Path;
+    /// The files on which its output depends.
+    fn files(&self) -> Vec<PathBuf> {
+        vec![self.library().into()]
+    }
     /// The options that it compiles with for `architecture`.
     fn options(&self, architecture: &str) -> Vec<String>;
     /// An error unless it can compile for `architecture`.

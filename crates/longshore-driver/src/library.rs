@@ -1,5 +1,6 @@
 //! Finding a vendor's library, and binding its functions.
 
+use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -21,9 +22,15 @@ pub(crate) struct Library {
 
 impl Library {
     pub fn open(path: impl AsRef<OsStr>) -> Option<Self> {
+        Self::try_open(path.as_ref()).ok()
+    }
+
+    /// The error is the loader's own words.
+    fn try_open(path: &OsStr) -> std::result::Result<Self, String> {
         // SAFETY: only the vendors' own libraries are named, and they are made to be loaded this way.
-        let handle = unsafe { libloading::Library::new(path.as_ref()) }.ok()?;
-        Some(Self { handle: Box::leak(Box::new(handle)) })
+        let handle = unsafe { libloading::Library::new(path) };
+        let handle = handle.map_err(|error| error.source().map(ToString::to_string).unwrap_or_default())?;
+        Ok(Self { handle: Box::leak(Box::new(handle)) })
     }
 
     /// The copies of `stem` that the process has loaded already.
@@ -33,7 +40,7 @@ impl Library {
 
     /// The copies of `stem` (`libnvrtc.so`) in order of preference: those that the process has
     /// loaded already, as torch's; then each major version in the loader's path and in `folders`.
-    pub fn candidates(stem: &str, majors: &[u32], folders: Vec<PathBuf>) -> impl Iterator<Item = Self> {
+    pub fn candidates(stem: &str, majors: &[u32], folders: Vec<PathBuf>) -> Vec<PathBuf> {
         let mut paths = loaded_copies(stem);
         let extra = EXTRA_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
         for major in majors {
@@ -41,7 +48,31 @@ impl Library {
             paths.push(PathBuf::from(&name));
             paths.extend(extra.iter().chain(&folders).map(|folder| folder.join(&name)));
         }
-        paths.into_iter().filter_map(Self::open)
+        paths
+    }
+
+    /// What `accept` makes of the first of `paths` that loads and suits it. Otherwise the error states
+    /// `problem`, and what was wrong with the first copy that is there.
+    pub fn find<T>(
+        paths: impl IntoIterator<Item = PathBuf>,
+        problem: &str,
+        remedy: &'static str,
+        accept: impl Fn(Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut cause = None;
+        for path in paths {
+            match Self::try_open(path.as_os_str()).map(&accept) {
+                Ok(Ok(found)) => return Ok(found),
+                Ok(Err(Error::Missing { problem, .. })) => cause = cause.or(Some(problem)),
+                Ok(Err(other)) => return Err(other),
+                // The loader starts with the file that it could not use, which may be one that ours needs.
+                Err(words) if path.is_file() || !words.starts_with(&*path.to_string_lossy()) => {
+                    cause = cause.or(Some(words))
+                }
+                Err(_) => {}
+            }
+        }
+        Err(Error::missing(cause.map_or(problem.into(), |cause| format!("{problem} ({cause})")), remedy))
     }
 
     /// # Safety

@@ -12,6 +12,8 @@ use crate::kernel::ArgumentBlock;
 use crate::{Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, release, retire};
 
 /// Work that runs in order on one device. On the CPU each call does its work before it returns.
+///
+/// Queued work still runs when the stream is dropped; on AMD, dropping waits for it.
 #[derive(Clone)]
 pub struct Stream {
     device: Device,
@@ -34,7 +36,7 @@ impl Drop for Shared {
         }
         if self.owned {
             // SAFETY: this is the last owner. Both drivers still run the work that is queued on it.
-            let _ = self.device.call(|driver| unsafe { driver.destroy_stream(self.raw) });
+            let _ = self.device.call_beside_capture(|driver| unsafe { driver.destroy_stream(self.raw) });
         }
     }
 }

@@ -160,3 +160,27 @@ fn a_gpu_that_is_asked_for_is_never_the_cpu() {
         assert_eq!(device.to_string().parse(), Ok(device));
     }
 }
+
+#[test]
+fn an_event_still_orders_while_its_stream_is_being_dropped() {
+    let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[], || {
+        let [first, second] = [(); 2].map(|()| Stream::new(gpu).unwrap());
+        let [src, dst] = [64; 2].map(|len| gpu.allocate(len).unwrap());
+        // HIP itself waits when it first uses a queue or one of its own kernels.
+        first.fill(&src, 1).and(first.synchronize()).and(second.copy(&dst, &src)).and(second.synchronize()).unwrap();
+
+        let paused = rig.pause();
+        [1, 1, 1, 1, 1, 1, 1, 1, 7].into_iter().for_each(|byte| first.fill(&src, byte).unwrap());
+        let filled = first.record().unwrap();
+        // The sleeps only make the bad order likely; every order must give the right bytes.
+        let after = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop(first));
+            scope.spawn(|| (after(400), drop(paused)));
+            after(200);
+            second.wait(&filled).and(second.copy(&dst, &src)).unwrap();
+        });
+        assert_eq!(second.read::<u8>(&dst).unwrap(), [7; 64]);
+    });
+}

@@ -26,10 +26,12 @@ impl Nvrtc {
         let newest = driver.map_or(13, |version| version.major);
         let majors: Vec<u32> = (12..=newest).rev().collect();
         let folders = toolkit_folders(&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda", "lib64");
-        let nvrtc = Library::candidates("libnvrtc.so", &majors, folders)
-            .filter_map(|library| Self::bind(&library).ok())
-            .find(|nvrtc| majors.contains(&nvrtc.version.major))
-            .ok_or_else(|| Error::missing(format!("no compiler: libnvrtc.so.{newest} could not be loaded"), INSTALL))?;
+        let paths = Library::candidates("libnvrtc.so", &majors, folders);
+        let problem = format!("no compiler: libnvrtc.so.{newest} could not be loaded");
+        let nvrtc = Library::find(paths, &problem, INSTALL, |library| match Self::bind(&library)? {
+            nvrtc if majors.contains(&nvrtc.version.major) => Ok(nvrtc),
+            nvrtc => Err(Error::missing(format!("{} does not suit this driver", nvrtc.name), INSTALL)),
+        })?;
         // NVRTC opens this by name when it first compiles, and does not look beside itself.
         Library::open(nvrtc.library.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version)));
         Ok(nvrtc)

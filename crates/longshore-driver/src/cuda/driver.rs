@@ -25,9 +25,8 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load() -> Result<Self> {
-        let library = Library::candidates("libcuda.so", &[1], Vec::new())
-            .next()
-            .ok_or_else(|| Error::missing("no NVIDIA driver: libcuda.so.1 could not be loaded", INSTALL))?;
+        let paths = Library::candidates("libcuda.so", &[1], Vec::new());
+        let library = Library::find(paths, "no NVIDIA driver: libcuda.so.1 could not be loaded", INSTALL, Ok)?;
         let sys = Functions::bind(&library, INSTALL)?;
         let library = file_of(sys.cuInit as *const c_void);
         let mut this = Self { sys, version: OLDEST, library, device_count: 0 };

@@ -23,11 +23,11 @@ impl Hiprtc {
     pub fn load(driver: Option<Version>) -> Result<Self> {
         let majors = driver.map_or(MAJORS.to_vec(), |version| vec![version.major]);
         // HIP 5 may have no library of that name, and carries the compiler itself.
-        let sys = ["libhiprtc.so", "libamdhip64.so"]
-            .into_iter()
-            .flat_map(|stem| Library::candidates(stem, &majors, rocm_folders()))
-            .find_map(|library| CompilerFunctions::bind(&library, INSTALL).ok())
-            .ok_or_else(|| Error::missing("no compiler: libhiprtc.so could not be loaded", INSTALL))?;
+        let stems =
+            ["libhiprtc.so"].into_iter().chain(driver.is_none_or(|hip| hip.major < 7).then_some("libamdhip64.so"));
+        let paths = stems.flat_map(|stem| Library::candidates(stem, &majors, rocm_folders()));
+        let bind = |library| CompilerFunctions::bind(&library, INSTALL);
+        let sys = Library::find(paths, "no compiler: libhiprtc.so could not be loaded", INSTALL, bind)?;
         let library = file_of(sys.hiprtcCreateProgram as *const c_void);
         Ok(Self {
             rtc: Rtc {
@@ -48,10 +48,8 @@ impl Hiprtc {
 /// comgr, the compiler beneath hiprtc: the copy beside it, or else the loader's.
 fn load_comgr(hiprtc: &Path) -> Result<ComgrFunctions> {
     let beside = ["so.3", "so.2", "so"].map(|end| hiprtc.with_file_name(format!("libamd_comgr.{end}")));
-    let comgr = (beside.iter().filter_map(Library::open))
-        .chain(Library::candidates("libamd_comgr.so", &[3, 2], rocm_folders()))
-        .next()
-        .ok_or_else(|| Error::missing("no compiler: libamd_comgr.so could not be loaded", INSTALL))?;
+    let paths = beside.into_iter().chain(Library::candidates("libamd_comgr.so", &[3, 2], rocm_folders()));
+    let comgr = Library::find(paths, "no compiler: libamd_comgr.so could not be loaded", INSTALL, Ok)?;
     ComgrFunctions::bind(&comgr, INSTALL)
 }
 
@@ -76,6 +74,10 @@ impl Compiler for Hiprtc {
 
     fn library(&self) -> &Path {
         &self.library
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        vec![self.library.clone(), file_of(self.comgr.amd_comgr_get_isa_metadata as *const c_void)]
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {

@@ -26,9 +26,8 @@ pub struct Hip {
 
 impl Hip {
     pub fn load() -> Result<Self> {
-        let library = Library::candidates("libamdhip64.so", MAJORS, rocm_folders())
-            .next()
-            .ok_or_else(|| Error::missing("no AMD driver: libamdhip64.so could not be loaded", INSTALL))?;
+        let paths = Library::candidates("libamdhip64.so", MAJORS, rocm_folders());
+        let library = Library::find(paths, "no AMD driver: libamdhip64.so could not be loaded", INSTALL, Ok)?;
         let sys = Functions::bind(&library, INSTALL)?;
         let library = file_of(sys.hipInit as *const c_void);
         let mut this = Self { sys, hsa: None, version: OLDEST, library, device_count: 0 };
@@ -255,7 +254,9 @@ impl Driver for Hip {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        call!(self.hipStreamDestroy(stream))
+        // Destroying waits for the work anyway, but meanwhile HIP 6 ignores waits for the stream's events.
+        let waited = call!(self.hipStreamSynchronize(stream));
+        call!(self.hipStreamDestroy(stream)).and(waited)
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {

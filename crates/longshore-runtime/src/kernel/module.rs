@@ -23,7 +23,8 @@ pub(super) struct Module {
 impl Module {
     pub fn load(device: Device, vendor: Vendor, source: &Source, bytes: usize, path: ArgumentPath) -> Result<Self> {
         let code = source.build(vendor, &device.properties().architecture, bytes, path)?;
-        // SAFETY: the code is the compiler's own output, or its checksum says so.
+        // SAFETY: the code is the compiler's own output, or an undamaged copy from the cache, whose
+        // folder the user trusts as they do their libraries.
         let raw = device.call_beside_capture(|driver| unsafe { driver.load_module(&code) })?;
         let mut module = Self { device, raw, code, function: RawFunction(0), max_threads: 0, constants: 0 };
 

@@ -56,8 +56,9 @@ impl Source {
     ) -> Result<Vec<u8>> {
         let text = self.full_text(bytes, path)?;
         let compiler = platform::compiler(vendor)?;
-        // The file's size tells apart builds that carry one version number.
-        let build = std::fs::metadata(compiler.library()).map_or(0, |file| file.len()).to_string();
+        // The files' sizes tell apart builds that carry one version number.
+        let size = |file| format!("{} ", std::fs::metadata(file).map_or(0, |file| file.len()));
+        let build: String = compiler.files().iter().map(size).collect();
         let options = compiler.options(architecture);
         let key = Key::new(
             [compiler.name(), &build, &text]

@@ -82,3 +82,16 @@ fn a_driver_that_lacks_a_function() {
     let Some(_) = VirtualGpu::find() else { return };
     with_hip_library("", false, || assert_no_gpu(&["too old to have hipInit", "5.2 or later"]));
 }
+
+#[test]
+fn a_driver_that_is_there_but_cannot_be_loaded() {
+    if std::path::Path::new("/opt/rocm").exists() || Command::new("hipconfig").output().is_ok() {
+        return skip("it needs a machine without ROCm");
+    }
+    let rocm = tempfile::tempdir().unwrap();
+    std::fs::create_dir(rocm.path().join("lib")).unwrap();
+    std::fs::write(rocm.path().join("lib/libamdhip64.so.6"), "cut short").unwrap();
+    let path = rocm.path().to_str().unwrap();
+    let variables = [("LD_PRELOAD", ""), ("LD_LIBRARY_PATH", ""), ("CONDA_PREFIX", ""), ("ROCM_PATH", path)];
+    alone(&variables, || assert_no_gpu(&["no AMD driver", "libamdhip64.so.6: file too short"]));
+}
