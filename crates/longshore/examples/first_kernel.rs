@@ -15,7 +15,8 @@ const SOURCE: &str = "
       for (u64 i = ls::grid_thread(); i < args.count; i += ls::grid_threads()) args.out[i] = i * i;
     }";
 
-pub(crate) fn main() -> Result<()> {
+/// Squares a thousand numbers on the first GPU.
+pub fn main() -> Result<()> {
     let gpu: Device = "gpu".parse()?;
     let (stream, out) = (Stream::new(gpu)?, gpu.allocate(8 * 1000)?);
     let kernel = Kernel::compile(gpu, &Source::new("squares", SOURCE))?;
