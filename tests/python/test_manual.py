@@ -1,4 +1,4 @@
-"""The manual's Python, run page by page."""
+"""The manual's Python."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,22 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+STANDING_ALONE = ["README.md", "docs/kv.md", "docs/packing.md"]
+RUNNING_ON = ["docs/dedup.md", "docs/memory.md"]  # A block uses the names of those before it.
 
 
-def code(page, language="python"):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+def blocks(page, language="python"):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert found
+    return found
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code(page)], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", STANDING_ALONE + RUNNING_ON)
 def test_the_manuals_code_runs(page):
-    exec(code(page), {})
+    for block in blocks(page) if page in STANDING_ALONE else ["".join(blocks(page))]:
+        exec(block, {})
+
+
+def test_no_page_with_python_is_left_out():
+    pages = [f"docs/{page.name}" for page in ROOT.glob("docs/*.md") if "```python" in page.read_text()]
+    assert set(pages) <= set(STANDING_ALONE + RUNNING_ON)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from test_jagged import RESULTS, lists
-from test_manual import ROOT, code
+from test_manual import blocks
 from test_torch_ops import arguments, on_each_device
 
 from longshore.integrations import torchrec as integration
@@ -40,7 +40,7 @@ def test_enabling_can_be_repeated_and_undone():
 
 def test_the_manuals_code_enables_it():
     try:
-        exec(code(ROOT / "docs/dedup.md", "py"), {})  # That tag keeps it from tests that have no TorchRec.
+        exec(blocks("docs/dedup.md", "py")[0], {})  # That tag keeps it from tests that have no TorchRec.
         with pytest.raises(IndexError, match="reverse: entry 0 is 7"):
             torch.ops.fbgemm.jagged_acc_weights_and_counts(torch.ones(1), torch.tensor([7]), 1)
     finally:
