@@ -1,7 +1,7 @@
 //! Finding a vendor's library, and binding its functions.
 
 use std::error::Error as _;
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -21,21 +21,17 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    pub fn open(path: impl AsRef<OsStr>) -> Option<Self> {
-        Self::try_open(path.as_ref()).ok()
-    }
-
     /// The error is the loader's own words.
-    fn try_open(path: &OsStr) -> std::result::Result<Self, String> {
+    pub fn open(path: &Path) -> std::result::Result<Self, String> {
         // SAFETY: only the vendors' own libraries are named, and they are made to be loaded this way.
-        let handle = unsafe { libloading::Library::new(path) };
+        let handle = unsafe { libloading::Library::new(path.as_os_str()) };
         let handle = handle.map_err(|error| error.source().map(ToString::to_string).unwrap_or_default())?;
         Ok(Self { handle: Box::leak(Box::new(handle)) })
     }
 
     /// The copies of `stem` that the process has loaded already.
     pub fn loaded(stem: &str) -> impl Iterator<Item = Self> {
-        loaded_copies(stem).into_iter().filter_map(Self::open)
+        loaded_copies(stem).into_iter().filter_map(|path| Self::open(&path).ok())
     }
 
     /// The copies of `stem` (`libnvrtc.so`) in order of preference: those that the process has
@@ -61,7 +57,7 @@ impl Library {
     ) -> Result<T> {
         let mut cause = None;
         for path in paths {
-            match Self::try_open(path.as_os_str()).map(&accept) {
+            match Self::open(&path).map(&accept) {
                 Ok(Ok(found)) => return Ok(found),
                 Ok(Err(Error::Missing { problem, .. })) => cause = cause.or(Some(problem)),
                 Ok(Err(other)) => return Err(other),

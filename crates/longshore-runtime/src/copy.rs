@@ -4,7 +4,6 @@ use bytemuck::Pod;
 use longshore_driver::RawCopy;
 
 use crate::memory::{pinned_scratch, scratch};
-use crate::platform::check_not_forked;
 use crate::release::before_host_reads;
 use crate::{Buffer, Error, MemoryKind, Result, Stream};
 
@@ -113,6 +112,5 @@ fn check_reach(stream: &Stream, name: &str, buffer: &Buffer) -> Result<()> {
         let cause = format!("it is on {}, but the stream is on {}", buffer.device(), stream.device());
         return Err(Error::invalid(name, cause));
     }
-    // A forked child does not inherit pinned or managed pages.
-    if buffer.device().is_cpu() { Ok(()) } else { check_not_forked() }
+    buffer.check_inherited()
 }

@@ -6,7 +6,6 @@
 use parking_lot::Mutex;
 
 use crate::device::state;
-use crate::platform::check_not_forked;
 use crate::{Buffer, Coherence, Device, Event, EventOptions, Platform, Result, Scope, Stream, Vendor};
 
 /// Whether `device` tells the scopes, and the coherences, apart.
@@ -41,7 +40,7 @@ pub(crate) fn to_system(device: Device, after: Option<&Event>) -> Result<Event> 
 pub fn before_host_reads(stream: &Stream, buffer: &Buffer) -> Result<()> {
     let Some(vendor) = buffer.device().properties().vendor else { return Ok(()) };
     if buffer.coherence() == Coherence::Coherent {
-        return check_not_forked();
+        return buffer.check_inherited();
     }
     stream.synchronize()?;
     // Pinned memory is open to every GPU, whichever it was pinned for.

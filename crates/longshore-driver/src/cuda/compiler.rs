@@ -33,7 +33,7 @@ impl Nvrtc {
             nvrtc => Err(Error::missing(format!("{} does not suit this driver", nvrtc.name), INSTALL)),
         })?;
         // NVRTC opens this by name when it first compiles, and does not look beside itself.
-        Library::open(nvrtc.library.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version)));
+        let _ = Library::open(&nvrtc.library.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version)));
         Ok(nvrtc)
     }
 

@@ -55,8 +55,9 @@ impl PoolOptions {
         Self { block_quota: Some(blocks), ..self }
     }
 
-    /// Keeps rows that are [`Rows::holding_bf16`](crate::Rows::holding_bf16) in 12 bits a value, without loss, so that they cross
-    /// the link faster. Other rows, and those that are not aligned multiples of 128 bytes, stay plain.
+    /// Keeps rows that are [`Rows::holding_bf16`](crate::Rows::holding_bf16) in 12 bits a value, without
+    /// loss, so that they cross the link faster. Other rows, and those that are not aligned multiples of
+    /// 128 bytes, stay plain.
     pub fn packed(self, packed: bool) -> Self {
         Self { packed, ..self }
     }

@@ -163,11 +163,14 @@ impl Buffer {
             MemoryKind::Device if device != self.device() => {
                 format!("it is on {}, which {device} cannot reach", self.device())
             }
-            MemoryKind::Host => return Ok(()),
-            // A forked child does not inherit pinned or managed pages.
-            _ => return check_not_forked(),
+            _ => return self.check_inherited(),
         };
         Err(Error::Invalid(cause))
+    }
+
+    /// A forked child has only its parent's ordinary host memory.
+    pub(crate) fn check_inherited(&self) -> Result<()> {
+        if self.device().is_cpu() { Ok(()) } else { check_not_forked() }
     }
 
     pub(crate) fn check_range(&self, offset: usize, len: usize) -> Result<()> {

@@ -33,6 +33,15 @@ fn with_hip_library(source: &str, linked_to_real: bool, check: impl FnOnce()) {
     alone(&[("LD_LIBRARY_PATH", &format!("{}:{path}", folder.path().display()))], check);
 }
 
+/// Runs `check` where no ROCm can be found, but for what the folder `rocm` may hold.
+fn with_only_rocm_at(rocm: &str, check: impl FnOnce()) {
+    if std::path::Path::new("/opt/rocm").exists() || Command::new("hipconfig").output().is_ok() {
+        return skip("it needs a machine without ROCm");
+    }
+    let unset = ["LD_PRELOAD", "LD_LIBRARY_PATH", "HIP_PATH", "CONDA_PREFIX"].map(|name| (name, ""));
+    alone(&[&unset[..], &[("ROCM_PATH", rocm)]].concat(), check);
+}
+
 #[test]
 fn an_architecture_that_the_compiler_does_not_know() {
     let Some(_) = VirtualGpu::find() else { return };
@@ -60,11 +69,7 @@ fn no_device() {
 
 #[test]
 fn no_driver_and_no_compiler() {
-    if std::path::Path::new("/opt/rocm").exists() || Command::new("hipconfig").output().is_ok() {
-        return skip("it needs a machine without ROCm");
-    }
-    let unset = ["LD_PRELOAD", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_PATH", "CONDA_PREFIX"].map(|name| (name, ""));
-    alone(&unset, || {
+    with_only_rocm_at("", || {
         assert_no_gpu(&["no AMD driver", "libamdhip64", "install"]);
         assert_says(Platform::compiler(Vendor::Amd), &["no compiler", "libhiprtc", "install"]);
     });
@@ -85,13 +90,10 @@ fn a_driver_that_lacks_a_function() {
 
 #[test]
 fn a_driver_that_is_there_but_cannot_be_loaded() {
-    if std::path::Path::new("/opt/rocm").exists() || Command::new("hipconfig").output().is_ok() {
-        return skip("it needs a machine without ROCm");
-    }
     let rocm = tempfile::tempdir().unwrap();
     std::fs::create_dir(rocm.path().join("lib")).unwrap();
     std::fs::write(rocm.path().join("lib/libamdhip64.so.6"), "cut short").unwrap();
-    let path = rocm.path().to_str().unwrap();
-    let variables = [("LD_PRELOAD", ""), ("LD_LIBRARY_PATH", ""), ("CONDA_PREFIX", ""), ("ROCM_PATH", path)];
-    alone(&variables, || assert_no_gpu(&["no AMD driver", "libamdhip64.so.6: file too short"]));
+    with_only_rocm_at(rocm.path().to_str().unwrap(), || {
+        assert_no_gpu(&["no AMD driver", "libamdhip64.so.6: file too short"])
+    });
 }

@@ -72,8 +72,11 @@ impl Config {
     }
 
     /// The first of `names` that is there and not null.
+    fn first_given<'a>(&self, names: &[&'a str]) -> Option<(&'a str, &Value)> {
+        names.iter().find_map(|&name| Some((name, self.0.get(name).filter(|value| !value.is_null())?)))
+    }
+
     fn optional(&self, names: &[&str]) -> Result<Option<usize>, String> {
-        let found = names.iter().find_map(|&name| Some((name, self.0.get(name).filter(|value| !value.is_null())?)));
         let number = |(name, value): (&str, &Value)| {
             let whole =
                 value.as_f64().filter(|number| number.fract() == 0.0 && (1.0..=MAX_FIELD as f64).contains(number));
@@ -81,7 +84,7 @@ impl Config {
                 .map(|number| number as usize)
                 .ok_or_else(|| format!("{name} is {value}, not a whole number from 1 to {MAX_FIELD}"))
         };
-        found.map(number).transpose()
+        self.first_given(names).map(number).transpose()
     }
 
     fn required(&self, names: &[&str]) -> Result<usize, String> {
@@ -119,8 +122,7 @@ impl Config {
 
     /// The values in a row of each of a layer's buffers, on one of `tp` ranks.
     fn row_values(&self, tp: usize) -> Result<Vec<usize>, String> {
-        let is_given = |name: &&str| self.0.get(*name).is_some_and(|value| !value.is_null());
-        if let Some(name) = ["per_layer_config", "global_head_dim"].into_iter().find(is_given) {
+        if let Some((name, _)) = self.first_given(&["per_layer_config", "global_head_dim"]) {
             return Err(format!("it has {name}, but the benchmark's layers must all have one shape"));
         }
         // MLA keeps one latent row, whole on every rank.
