@@ -12,7 +12,7 @@ from longshore.integrations import torchrec as integration
 
 torchrec = importlib.import_module("torchrec") if os.environ.get("CI") else pytest.importorskip("torchrec")
 
-RANKS, SAMPLES = 2, 16
+RANKS, SAMPLES, CPU = 2, 16, torch.device("cpu")
 TABLES = {"goods": (50, ["viewed", "bought"]), "shops": (9, ["shop"])}
 
 
@@ -59,7 +59,7 @@ def test_fbgemms_operators_get_fake_kernels(enabled, device):
     assert lists(compiled(*arguments(device)["jagged_unique_indices"])) == RESULTS
 
 
-def train(rank, dedup):
+def train(rank, dedup, device=CPU):
     """Three steps of SGD. Returns each step's embeddings, and then this rank's rows of the tables."""
     from torchrec.distributed.embedding import EmbeddingCollectionSharder
     from torchrec.distributed.shard import shard
@@ -70,14 +70,14 @@ def train(rank, dedup):
         for name, (rows, features) in TABLES.items()
     ]
     torch.manual_seed(0)
-    module = torchrec.EmbeddingCollection(configs, device=torch.device("cpu"))
+    module, ranks = torchrec.EmbeddingCollection(configs, device=CPU), dist.get_world_size()
     sharder = EmbeddingCollectionSharder(fused_params={"learning_rate": 0.1}, use_index_dedup=dedup)
     # On the CPU only FBGEMM's fused kernel looks up sequences.
     by_rows = {name: row_wise(compute_kernel="fused") for name in TABLES}
     plan = construct_module_sharding_plan(
-        module, by_rows, sharder, local_size=RANKS, world_size=RANKS, device_type="cpu"
+        module, by_rows, sharder, local_size=ranks, world_size=ranks, device_type=device.type
     )
-    sharded = shard(module, plan, device=torch.device("cpu"), sharder=sharder)
+    sharded = shard(module, plan, device=device, sharder=sharder)
 
     torch.manual_seed(1 + rank)
     rows_of = {feature: rows for rows, features in TABLES.values() for feature in features}
@@ -85,7 +85,8 @@ def train(rank, dedup):
     for _ in range(3):
         lengths = torch.randint(6, (len(rows_of), SAMPLES))
         ids = [torch.randint(rows, (int(n.sum()),)) for rows, n in zip(rows_of.values(), lengths, strict=True)]
-        embeddings = sharded(torchrec.KeyedJaggedTensor(list(rows_of), torch.cat(ids), lengths=lengths.flatten()))
+        batch = torchrec.KeyedJaggedTensor(list(rows_of), torch.cat(ids), lengths=lengths.flatten())
+        embeddings = sharded(batch.to(device))
         values = torch.cat([embeddings[feature].values() for feature in rows_of])
         values.sin().sum().backward()
         seen.append(values.detach())
@@ -106,3 +107,29 @@ def compare_on_one_rank(rank, rendezvous):
 def test_two_ranks_train_the_same_embeddings_with_dedup_as_without(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(compare_on_one_rank, (f"file://{tmp_path}/rendezvous",), nprocs=RANKS)
+
+
+def compare_on_a_gpu(rank, rendezvous):
+    gpu = torch.device("cuda", rank)
+    dist.init_process_group("nccl", init_method=rendezvous, rank=rank, world_size=1)
+
+    def train_and_say_who_deduplicated():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            results = train(rank, dedup=True, device=gpu)
+        return results, "Longshore" if any("write_outputs" in event.name for event in profile.events()) else "FBGEMM"
+
+    expected = train(rank, dedup=False, device=gpu)
+    for switch, who in [(integration.enable, "Longshore"), (integration.disable, "FBGEMM")]:
+        switch()
+        results, found = train_and_say_who_deduplicated()
+        assert found == who
+        torch.testing.assert_close(results, expected)
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_a_gpu_trains_the_same_embeddings_with_either_dedup_as_without(tmp_path, monkeypatch):
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("fbgemm::jagged_unique_indices", "CUDA"):
+        pytest.skip("it needs FBGEMM's GPU build")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(compare_on_a_gpu, (f"file://{tmp_path}/rendezvous",))

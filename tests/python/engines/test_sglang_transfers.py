@@ -209,6 +209,15 @@ def test_a_bad_index_is_an_error_and_never_done(is_save, monkeypatch):
             pass
 
 
+@pytest.mark.parametrize("move", [save, load])
+def test_a_cache_whose_memory_has_gone_is_refused(move, monkeypatch):
+    monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
+    (_, values), pool = build("mha", "page_first")
+    values.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="a tensor's memory was resized or moved"):
+        move(pool, torch.arange(4), torch.arange(4))
+
+
 def test_the_last_layers_event_does_not_call_a_failed_load_done(monkeypatch):
     class LayerEvents:
         finish_event = torch.get_device_module().Event()

@@ -10,6 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.dcp.layout import maybe_dcp_kernel_indices
 
 from longshore import _native, kv
+from longshore._watch import StorageWatch
 from longshore.integrations._counters import Counters
 from longshore.integrations.sglang import _layouts
 from longshore.kv import Transfer
@@ -26,6 +27,7 @@ class Carrier:
         drafts = pool.layer_num - pool.target_layer_num
         self._targets = dict(list(self._numbers.items())[: len(self._numbers) - drafts])
         self._dcp = (pool.dcp_size, pool.dcp_rank)
+        self._watch = StorageWatch(_layouts.components(pool))
         device = pool._transfer_device
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -52,6 +54,7 @@ class Carrier:
 
     def save(self, host_indices: Any, device_indices: Any) -> Transfer:
         """On the current stream."""
+        self._watch.check()
         host, device, pool = self._own(host_indices), self._own(device_indices), self._saves
         if (page := self._saved_page) > 1:
             if len(host) == len(device) and _in_whole_pages(host, page) and _in_whole_pages(device, page):
@@ -64,6 +67,7 @@ class Carrier:
 
     def load(self, host_indices: Any, device_indices: Any, layers: Iterable[int]) -> Transfer:
         """After the current stream's work so far, but beside it, so that it can wait for one layer at a time."""
+        self._watch.check()
         host, device = self._own(host_indices), self._own(device_indices)
         if self._side is not None:
             self._side.wait_stream(torch.cuda.current_stream(self._side.device_index))
@@ -92,6 +96,7 @@ class Carrier:
             self.load(host_indices, device_indices, [layer]).wait_layer(layer)
 
     def close(self) -> None:
+        self._watch = StorageWatch([])
         self._loads.close()
         self._saves.close()
         self.counters.report()
