@@ -15,6 +15,13 @@ const MAX_FIELD: u64 = 1 << 17;
 /// The parser recurses, and has no limit of its own.
 const MAX_DEPTH: usize = 100;
 
+const KINDS_WITH_ROWS: [&str; 6] =
+    ["attention", "full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "hybrid"];
+const KINDS_WITHOUT_ROWS: [&str; 5] = ["linear_attention", "mamba", "conv", "mlp", "moe"];
+/// Fields that give some layers a cache of another shape, or a part in another layer's.
+const IRREGULAR: [&str; 6] =
+    ["per_layer_config", "global_head_dim", "block_configs", "block_types", "kv_source_layers", "n_recurrent_loops"];
+
 /// One rank's share of the cache.
 pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> Result<Case> {
     let file = if path.is_dir() { path.join("config.json") } else { path.into() };
@@ -68,6 +75,9 @@ impl Config {
             attention.extend(fields);
             fields = attention;
         }
+        if let Some(Value::Object(mut linear)) = fields.remove("linear_attn_config") {
+            fields.extend(linear.remove_entry("full_attn_layers"));
+        }
         Ok(Self(fields))
     }
 
@@ -99,20 +109,29 @@ impl Config {
         self.0.get(name) == Some(&Value::Bool(true))
     }
 
-    /// The layers that keep rows for each token. A hybrid model's others keep a state instead.
+    /// The layers that keep rows for each token. Others keep a state, or read another layer's rows or an image's.
     fn attention_layers(&self) -> Result<usize, String> {
-        let list = |name| self.0.get(name).and_then(Value::as_array);
-        let keeps_rows = |kind: &&str| *kind == "hybrid" || kind.contains("attention") && !kind.contains("linear");
-        let layers = if let Some(kinds) = list("layer_types").or_else(|| list("layers_block_type")) {
-            kinds.iter().filter_map(Value::as_str).filter(keeps_rows).count()
-        } else if let Some(numbers) = list("attn_layer_indices") {
+        let list = |names| self.first_given(names).and_then(|(name, value)| Some((name, value.as_array()?)));
+        let attending = if let Some((name, kinds)) = list(&["layer_types", "layers_block_type"]) {
+            let count = |kind: &Value| match kind.as_str().unwrap_or_default() {
+                kind if KINDS_WITH_ROWS.contains(&kind) => Ok(1),
+                kind if KINDS_WITHOUT_ROWS.contains(&kind) => Ok(0),
+                _ => Err(format!("{name} has {kind}, a kind of layer whose cache is not known")),
+            };
+            kinds.iter().map(count).sum::<Result<_, _>>()?
+        } else if let Some((_, numbers)) = list(&["attn_layer_indices", "full_attn_idxs", "full_attn_layers"]) {
             numbers.len()
         } else if let Some(pattern) = self.0.get("hybrid_override_pattern").and_then(Value::as_str) {
             pattern.matches('*').count()
+        } else if self.model_type() == "longcat_flash" {
+            2 * self.required(&["num_layers"])? // Each of its layers attends twice.
         } else {
             self.required(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?
                 / self.optional(&["full_attention_interval", "attn_layer_period"])?.unwrap_or(1)
         };
+        let sharing = self.0.get("num_kv_shared_layers").and_then(Value::as_f64).unwrap_or(0.0) as usize;
+        let on_images = list(&["cross_attention_layers"]).map_or(0, |(_, numbers)| numbers.len());
+        let layers = attending.saturating_sub(sharing).saturating_sub(on_images);
         if (1..=MAX_FIELD as usize).contains(&layers) {
             Ok(layers)
         } else {
@@ -122,14 +141,18 @@ impl Config {
 
     /// The values in a row of each of a layer's buffers, on one of `tp` ranks.
     fn row_values(&self, tp: usize) -> Result<Vec<usize>, String> {
-        if let Some((name, _)) = self.first_given(&["per_layer_config", "global_head_dim"]) {
-            return Err(format!("it has {name}, but the benchmark's layers must all have one shape"));
+        if let Some((name, _)) = self.first_given(&IRREGULAR) {
+            return Err(format!("it has {name}, but the benchmark's layers must all be alike"));
         }
         // MLA keeps one latent row, whole on every rank.
         if let Some(rank) = self.optional(&["kv_lora_rank"])? {
             return Ok(vec![rank + self.required(&["qk_rope_head_dim"])?]);
         }
-        let heads = self.required(&["num_attention_heads", "n_head", "n_heads", "num_heads"])?;
+        let heads = match self.model_type() {
+            // In other families this counts the heads of a recurrent layer.
+            "gpt_neo" => self.required(&["num_heads"])?,
+            _ => self.required(&["num_attention_heads", "n_head", "n_heads"])?,
+        };
         let kv_heads = match self.is_set("multi_query") && !self.is_set("new_decoder_architecture") {
             true => 1,
             false => self
@@ -208,6 +231,11 @@ mod tests {
         assert_eq!(with(r#""full_attention_interval": 4"#), 20);
         assert_eq!(with(r#""attn_layer_indices": [9, 18, 27]"#), 3);
         assert_eq!(with(r#""layers_block_type": ["mamba", "hybrid", "mamba"]"#), 1);
+        assert_eq!(with(r#""full_attn_idxs": [2, 5], "layer_types": null"#), 2);
+        assert_eq!(with(r#""linear_attn_config": {"kda_layers": [1, 2, 3], "full_attn_layers": [4]}"#), 1);
+        assert_eq!(with(r#""num_kv_shared_layers": 15"#), 65);
+        assert_eq!(with(r#""num_kv_shared_layers": 0, "cross_attention_layers": [3, 8]"#), 78);
+        assert_eq!(with(r#""model_type": "longcat_flash", "num_layers": 28"#), 56);
     }
 
     #[test]
@@ -218,7 +246,9 @@ mod tests {
         let zamba = LLAMA.replace('}', r#", "kv_channels": 80, "attention_head_dim": 160}"#);
         assert_eq!(shape(&zamba, 8), Ok((80, vec![320, 320])));
         assert_eq!(shape(&format!(r#"{{"thinker_config": {{"text_config": {LLAMA}}}}}"#), 1), shape(LLAMA, 1));
-        assert_eq!(shape(r#"{"num_layers": 24, "num_heads": 16, "hidden_size": 2048}"#, 1), Ok((24, vec![4096, 4096])));
+        let neo = r#"{"model_type": "gpt_neo", "num_layers": 24, "num_heads": 16, "hidden_size": 2048}"#;
+        assert_eq!(shape(neo, 1), Ok((24, vec![4096, 4096])));
+        assert!(shape(&neo.replace("gpt_neo", "mamba2"), 1).unwrap_err().contains("no num_attention_heads"));
         let mpt = Config::parse(r#"{"model_type": "mpt", "attn_config": {"model_type": ""}}"#).unwrap();
         assert_eq!(mpt.model_type(), "mpt");
         let nested = r#"{"n_layers": 40, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}"#;
@@ -234,6 +264,8 @@ mod tests {
             (LLAMA.replace("8192", "100"), "no head_dim"),
             (LLAMA.replace('}', ""), "line 1"),
             (LLAMA.replace('}', r#", "per_layer_config": {"5": {"head_dim": 512}}}"#), "per_layer_config"),
+            (LLAMA.replace('}', r#", "block_configs": [{"attention": {"no_op": true}}]}"#), "block_configs"),
+            (LLAMA.replace('}', r#", "layer_types": ["hybrid_sliding"]}"#), "layer_types has \"hybrid_sliding\""),
             (LLAMA.replace("80", &"[".repeat(200_000)), "nests over 100 deep"),
         ] {
             assert!(shape(&text, 1).unwrap_err().contains(cause), "{text}");
