@@ -1,16 +1,15 @@
-"""Notices when torch moves the memory that a pool was made for."""
+"""Notices when a cache's memory is no longer where a pool saw it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
-class StorageWatch:
-    """Holding a tensor's storage keeps it alive, but `resize_` and `share_memory_` still replace its memory."""
+class CacheWatch:
+    """A pool keeps each storage alive, but `resize_` replaces its memory and `set_` gives its tensor another."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         arrays = [array for layer in layers for array in (layer if isinstance(layer, list | tuple) else [layer])]
-        storages = [array.untyped_storage() for array in arrays if hasattr(array, "untyped_storage")]
-        self._askers = list({storage.data_ptr(): storage.data_ptr for storage in storages}.values())
+        self._askers = [array.data_ptr for array in arrays if hasattr(array, "data_ptr")]
         self._addresses = [ask() for ask in self._askers]
 
     def check(self) -> None:

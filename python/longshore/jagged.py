@@ -69,7 +69,7 @@ def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, strea
         return _native.acc_weights_and_counts(weights, reverse, num_unique)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Enqueued:
     """What `Deduplicator.enqueue` leaves on the device.
 

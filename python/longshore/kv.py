@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from longshore import _native, _views
 from longshore._native import Transfer
-from longshore._watch import StorageWatch
+from longshore._watch import CacheWatch
 
 __all__ = ["HostPool", "Transfer", "copy_rows"]
 
@@ -79,13 +79,11 @@ class HostPool:
             raise TypeError(f"layout: expected a str, found {type(layout)}")
         if not isinstance(name, str | None):
             raise TypeError(f"name: expected a str or None, found {type(name)}")
-        if not isinstance(packed, bool):
-            raise TypeError(f"packed: expected a bool, found {type(packed)}")
         self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, packed, name, _PinningLog())
         self._is_packed, self._slots = packed, int(slots)
         self._layers = [tuple(layer) if isinstance(layer, list) else layer for layer in layers]
         self._host_layers: list[Any] = []
-        self._watch = StorageWatch(layers)
+        self._watch = CacheWatch(layers)
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
@@ -115,7 +113,7 @@ class HostPool:
 
     def close(self) -> None:
         """Waits for the GPU and frees the pool. It raises a failure that nobody has asked about."""
-        self._layers, self._host_layers, self._watch = [], [], StorageWatch([])
+        self._layers, self._host_layers, self._watch = [], [], CacheWatch([])
         self._pool.close()
 
     def __enter__(self) -> HostPool:

@@ -1,5 +1,6 @@
 import gc
 import logging
+import signal
 
 import ml_dtypes
 import numpy as np
@@ -83,7 +84,16 @@ def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng):
     assert_array_equal([place.fetch(buffer) for buffer in cache], bits)
 
 
-@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda cache: cache.untyped_storage().resize_(0)])
+@pytest.mark.parametrize(
+    "move",
+    [
+        torch.Tensor.share_memory_,
+        lambda cache: cache.untyped_storage().resize_(0),
+        lambda cache: cache.set_(cache.clone()),
+        lambda cache: setattr(cache, "data", cache.clone()),
+        lambda cache: torch.utils.swap_tensors(cache, cache.clone()),
+    ],
+)
 def test_a_cache_whose_memory_has_moved_is_refused(move):
     cache, one = torch.zeros(4, 8), torch.tensor([0])
     pool = kv.HostPool([(torch.zeros(4, 8), cache)], slots=4)
@@ -97,6 +107,25 @@ def test_pinning_is_logged(caplog):
     with caplog.at_level(logging.INFO, "longshore"):
         kv.HostPool([np.zeros((1, 1 << 20), np.uint8)], slots=512).close()
     assert "pinned 0.5 of 0.5 GiB" in caplog.text
+
+
+def test_ctrl_c_while_pinning_is_not_lost(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("longshore"), "info", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        kv.HostPool([np.zeros((1, 8))], slots=4)
+
+
+@pytest.mark.parametrize("mask", [list, np.array, torch.tensor])
+def test_a_mask_is_not_read_as_layers_numbers(mask):
+    pool, one = kv.HostPool([np.ones((4, 2))] * 3, slots=4), np.array([0])
+    with pytest.raises(TypeError, match=r"layers: expected a layer's number, found .*False"):
+        pool.save(one, one, layers=mask([False, False, True]))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantized_tensor_is_refused():
+    with pytest.raises(TypeError, match=r"layers\[0\]: it is quantized"):
+        kv.HostPool([torch.quantize_per_tensor(torch.ones(4, 2), 0.1, 0, torch.quint8)], slots=4)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,9 @@ def test_bad_input_raises_and_the_next_call_works(place):
         assert lists(unique(*good)) == RESULTS
     with pytest.raises(TypeError, match="stream: expected"):
         unique(*good, stream=0)
+    for option in ("sorted", "return_counts", "return_features"):
+        with pytest.raises(TypeError, match=f"{option}: expected a bool"):
+            unique(*good, **{option: None})
 
 
 def test_too_many_ids_are_refused_without_being_copied():

@@ -134,7 +134,7 @@ class Tensor:
     def is_conj(self):
         return False
 
-    is_neg = is_conj
+    is_neg, is_quantized = is_conj, False
 
 
 def from_numpy(array):

@@ -64,6 +64,9 @@ impl<'py> Array<'py> {
         {
             return Err(refuse(&"its memory does not hold its values; call resolve_conj() or resolve_neg()"));
         }
+        if tensor.getattr(intern!(py, "is_quantized"))?.is_truthy()? {
+            return Err(refuse(&"it is quantized, so its memory alone does not hold its values; call int_repr()"));
+        }
         let plain = |method| {
             tensor
                 .call_method0(method)

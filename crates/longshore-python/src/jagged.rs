@@ -14,7 +14,7 @@ use pyo3::types::{IntoPyDict, PySlice, PyTuple};
 
 use crate::array::Array;
 use crate::error::OrRaise;
-use crate::number::count;
+use crate::number::{count, flag};
 use crate::torch::{self, Torch};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -147,9 +147,9 @@ impl Workspace {
 #[pyfunction]
 fn unique_indices<'py>(
     arrays: (Object<'py>, Object<'py>, Object<'py>, Object<'py>),
-    sorted: bool,
-    counts: bool,
-    features: bool,
+    sorted: &Object<'py>,
+    counts: &Object<'py>,
+    features: &Object<'py>,
     workspace: Option<&Workspace>,
     wait: bool,
 ) -> PyResult<Bound<'py, PyTuple>> {
@@ -163,7 +163,10 @@ fn unique_indices<'py>(
         offsets: offsets.view,
         indices: ids.view,
     };
-    let options = Options::default().unsorted(!sorted).counts(counts).features(features);
+    let options = Options::default()
+        .unsorted(!flag("sorted", sorted)?)
+        .counts(flag("return_counts", counts)?)
+        .features(flag("return_features", features)?);
     let verdict = if wait { Verdict::Returned } else { Verdict::LeftOnDevice };
     let (len, mut outputs) = run(&ids, |allocate| {
         let mut workspace = workspace.map(|workspace| workspace.0.lock());

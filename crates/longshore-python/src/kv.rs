@@ -1,6 +1,7 @@
 //! What `longshore.kv` calls.
 
 mod engine;
+mod progress;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -9,12 +10,14 @@ use longshore::kv::{self, Indices, PoolOptions, RowLayout, Rows};
 use longshore::{Buffer, Device};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
+use self::progress::Progress;
 use crate::array::Array;
 use crate::error::OrRaise;
-use crate::number::count;
+use crate::number::{count, flag, is_bool};
 use crate::torch;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -53,11 +56,6 @@ fn with_row(slots: usize, array: &Array<'_>, first_axis: usize) -> RowLayout {
     let row_bytes = axes().fold(array.item_bytes, |bytes, (&count, _)| bytes.saturating_mul(count));
     let segments = axes().filter(|(count, _)| **count > 1);
     segments.fold(RowLayout::new(slots, row_bytes), |layout, (&count, &stride)| layout.segments(count, stride))
-}
-
-/// Calls `progress` from a thread that does not hold the GIL, and has nobody to raise to.
-fn report_progress(progress: &Py<PyAny>, ready: usize, total: usize) {
-    Python::attach(|py| progress.call1(py, (ready, total)).map_or_else(|error| error.write_unraisable(py, None), drop));
 }
 
 impl Named<'_> {
@@ -116,8 +114,8 @@ fn indices(name: &str, array: &Array<'_>, device: Device) -> PyResult<Indices<'s
 }
 
 fn layer_number(name: &str, object: &Object<'_>) -> PyResult<usize> {
-    if !object.hasattr("__index__")? {
-        return Err(PyTypeError::new_err(format!("{name}: expected a layer's number, found {}", object.get_type())));
+    if !object.hasattr(intern!(object.py(), "__index__"))? || is_bool(object) {
+        return Err(PyTypeError::new_err(format!("{name}: expected a layer's number, found {object:?}")));
     }
     object.extract().map_err(|_| PyIndexError::new_err(format!("{name}: there is no layer {object}")))
 }
@@ -162,16 +160,17 @@ impl HostPool {
         page_slots: &Object<'py>,
         layout: &str,
         block_quota: Option<&Object<'py>>,
-        packed: bool,
+        packed: &Object<'py>,
         name: Option<String>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let py = slots.py();
+        let (py, progress) = (slots.py(), Progress::new(progress));
+        let reporter = Arc::clone(&progress);
         let mut options = PoolOptions::new(count("slots", slots, 1)?)
             .page_slots(count("page_slots", page_slots, 1)?)
             .layout(layout.parse().or_raise()?)
-            .packed(packed)
-            .on_progress(move |ready, total| report_progress(&progress, ready, total));
+            .packed(flag("packed", packed)?)
+            .on_progress(move |ready, total| reporter.report(ready, total));
         if let Some(quota) = block_quota {
             options = options.block_quota(count("block_quota", quota, 1)?);
         }
@@ -182,8 +181,8 @@ impl HostPool {
         }
         let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.cache_rows(device)).collect();
         let layers: Vec<Vec<Rows>> = layers.iter().map(rows).collect::<PyResult<_>>()?;
-        let pool = py.detach(|| kv::HostPool::new(&layers, &options)).or_raise()?;
-        Ok(Self { pool: Mutex::new(Some(Arc::new(pool))) })
+        let pool = py.detach(|| kv::HostPool::new(&layers, &options)).or_raise();
+        progress.finish(pool.map(|pool| Self { pool: Mutex::new(Some(Arc::new(pool))) }))
     }
 
     fn send<'py>(

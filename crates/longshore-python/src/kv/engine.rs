@@ -8,7 +8,7 @@ use longshore_runtime::internal::{PIECE_BYTES, registered};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use super::{HostPool, Named, Object, PoolMemory, arrays, nested_arrays, report_progress, with_row};
+use super::{HostPool, Named, Object, PoolMemory, Progress, arrays, nested_arrays, with_row};
 use crate::array::Array;
 use crate::error::OrRaise;
 use crate::number::count;
@@ -25,8 +25,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn allocate_registered(bytes: usize, beside: &Object<'_>, progress: Py<PyAny>) -> PyResult<PoolMemory> {
     let py = beside.py();
     let device = torch::device_for(py, [&Array::new(&"beside", beside)?], None)?;
-    let progress = |ready| report_progress(&progress, ready, bytes);
-    py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &progress)).or_raise().map(PoolMemory::new)
+    let progress = Progress::new(progress);
+    let memory = py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &|ready| progress.report(ready, bytes)));
+    progress.finish(memory.or_raise().map(PoolMemory::new))
 }
 
 #[pyfunction]

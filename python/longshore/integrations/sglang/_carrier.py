@@ -10,7 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.dcp.layout import maybe_dcp_kernel_indices
 
 from longshore import _native, kv
-from longshore._watch import StorageWatch
+from longshore._watch import CacheWatch
 from longshore.integrations._counters import Counters
 from longshore.integrations.sglang import _layouts
 from longshore.kv import Transfer
@@ -27,7 +27,7 @@ class Carrier:
         drafts = pool.layer_num - pool.target_layer_num
         self._targets = dict(list(self._numbers.items())[: len(self._numbers) - drafts])
         self._dcp = (pool.dcp_size, pool.dcp_rank)
-        self._watch = StorageWatch(_layouts.components(pool))
+        self._watch = CacheWatch(_layouts.components(pool))
         device = pool._transfer_device
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -96,7 +96,7 @@ class Carrier:
             self.load(host_indices, device_indices, [layer]).wait_layer(layer)
 
     def close(self) -> None:
-        self._watch = StorageWatch([])
+        self._watch = CacheWatch([])
         self._loads.close()
         self._saves.close()
         self.counters.report()
