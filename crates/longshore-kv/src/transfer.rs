@@ -49,8 +49,8 @@ impl Size {
 
 /// Rows on their way. Dropping it neither waits nor cancels.
 ///
-/// A failure that nobody has asked about is returned, once, by the next transfer that is started on
-/// the same thread or the same pool; that transfer then does not start.
+/// A failure that nobody has asked about is returned, once, by its pool's next transfer, which then does
+/// not start. That of a [`copy_rows`](crate::copy_rows) is returned by the next one on the same thread.
 pub struct Transfer {
     start: Event,
     arrivals: Vec<(Range<usize>, Event)>,
@@ -82,8 +82,7 @@ impl Transfer {
             Arc::new(Outcome { end, faults, slots, index_names, reported: false.into(), process: std::process::id() });
         if outcome.faults.is_some() {
             let watch = |unasked: &Unasked| unasked.0.lock().push_back(outcome.clone());
-            ON_THIS_THREAD.with(watch);
-            pool.map(watch);
+            pool.map_or_else(|| ON_THIS_THREAD.with(watch), watch);
         }
         Self { start, arrivals, outcome, size, wide_tiles }
     }
@@ -177,10 +176,9 @@ pub(crate) struct Unasked(Mutex<VecDeque<Arc<Outcome>>>);
 thread_local!(static ON_THIS_THREAD: Unasked = Unasked::default());
 
 impl Unasked {
-    /// The oldest failure of this thread or of `pool` that nobody has heard of.
+    /// The oldest failure that nobody has heard of: of `pool`, or else of this thread's `copy_rows`.
     pub fn raise(pool: Option<&Self>) -> Result<()> {
-        ON_THIS_THREAD.with(Self::raise_own)?;
-        pool.map_or(Ok(()), Self::raise_own)
+        pool.map_or_else(|| ON_THIS_THREAD.with(Self::raise_own), Self::raise_own)
     }
 
     pub fn raise_own(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use common::{Memory, Shadowed, any_form, on_gpu, pick, rows_of};
 use fastrand::Rng;
-use longshore_kv::{HostPool, Indices, Layout, PoolOptions, Rows};
+use longshore_kv::{HostPool, Indices, Layout, PoolOptions, Rows, copy_rows};
 use longshore_runtime::{Error, Stream};
 use longshore_testing::{devices, gpu, on_device};
 
@@ -196,6 +196,22 @@ fn a_failure_nobody_asked_about_reaches_the_pool_on_any_thread() {
     );
     assert_eq!(rig.pool.synchronize(), Ok(()));
     rig.check(());
+}
+
+#[test]
+fn a_failure_stays_with_its_pool() {
+    let Some(gpu) = gpu() else { return };
+    let random = &mut Rng::with_seed(8);
+    let [sick, healthy] =
+        [(); 2].map(|()| Rig::new(Stream::new(gpu).unwrap(), &[vec![16]], 4, &PoolOptions::new(4), random));
+    let (stream, rows) = (&sick.stream, rows_of(&healthy.cache[0]));
+    sick.pool.load(&[0], on_gpu(stream, &[-7]), stream).unwrap();
+    copy_rows(&rows, on_gpu(stream, &[9]), &rows, &[0], stream).unwrap();
+    stream.synchronize().unwrap();
+
+    assert_eq!(healthy.pool.save(&[0], &[0], stream).unwrap().synchronize(), Ok(()));
+    assert!(copy_rows(&rows, &[1], &rows, &[0], stream).unwrap_err().to_string().contains("dst_indices holds 9"));
+    assert!(sick.pool.save(&[0], &[0], stream).unwrap_err().to_string().contains("host_indices holds -7"));
 }
 
 #[test]
