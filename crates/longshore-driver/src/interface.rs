@@ -66,6 +66,9 @@ pub trait Driver: Textures + Send + Sync {
     unsafe fn copy_to_device(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
     /// Copies that may run in any order among themselves.
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()>;
+    /// Whether [`Self::copy_batch`] is one call of the driver, and so far cheaper than its copies one by one.
+    fn batches_copies(&self) -> bool;
+    unsafe fn copy_strided(&self, copy: RawStridedCopy, stream: RawStream) -> Result<()>;
     unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;
 
     unsafe fn load_module(&self, code: &[u8]) -> Result<RawModule>;

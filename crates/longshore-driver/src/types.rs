@@ -182,6 +182,16 @@ pub struct RawCopy {
     pub bytes: usize,
 }
 
+/// `rows` copies like `first`, each a pitch further on each side. A pitch is from a row's bytes to `i32::MAX`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct RawStridedCopy {
+    pub first: RawCopy,
+    pub rows: usize,
+    pub dst_pitch: usize,
+    pub src_pitch: usize,
+}
+
 /// A source to compile.
 #[derive(Clone, Copy, Debug)]
 pub struct Program<'a> {

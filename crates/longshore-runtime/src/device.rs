@@ -36,6 +36,9 @@ pub struct Properties {
     /// How many blocks keep the link to the host full.
     #[doc(hidden)]
     pub blocks_to_fill_link: u32,
+    /// Whether its driver takes many copies in one call.
+    #[doc(hidden)]
+    pub batches_copies: bool,
 }
 
 pub(crate) struct Shared {
@@ -69,6 +72,7 @@ impl Shared {
             wave_size: info.wave_size,
             numa_node: std::fs::read_to_string(numa_node).ok().and_then(|node| node.trim().parse().ok()),
             blocks_to_fill_link: if platform.vendor() == Vendor::Amd { 32 } else { 4 },
+            batches_copies: platform.driver.batches_copies(),
         };
         Ok(Self::new(Some(Gpu { platform, ordinal, context: OnceLock::new() }), properties))
     }
@@ -88,6 +92,7 @@ impl Device {
                 wave_size: 1,
                 numa_node: None,
                 blocks_to_fill_link: cores,
+                batches_copies: false,
             };
             Shared::new(None, properties)
         });

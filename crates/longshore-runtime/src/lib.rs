@@ -15,6 +15,7 @@
 //! - **Decisions are pure functions** of a device's [`Properties`], so each vendor's rules are
 //!   tested on any machine.
 
+mod batch;
 mod copy;
 mod device;
 mod error;
@@ -45,7 +46,8 @@ pub use stream::Stream;
 pub mod internal {
     pub use longshore_driver::add_search_folder;
 
-    pub use crate::copy::{CopyRange, copy_ranges, fill, upload};
+    pub use crate::batch::{CopyBatch, CopyRange, Repeat};
+    pub use crate::copy::{copy_range, fill, upload};
     pub use crate::device::state;
     pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch, shared};
     pub use crate::parallel::parallel;

@@ -7,7 +7,8 @@ use bytemuck::Pod;
 use longshore_driver::RawStream;
 use parking_lot::Mutex;
 
-use crate::copy::{CopyRange, copy_ranges, fill};
+use crate::batch::CopyRange;
+use crate::copy::{copy_range, fill};
 use crate::kernel::ArgumentBlock;
 use crate::{Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, release, retire};
 
@@ -163,7 +164,7 @@ impl Stream {
             return Err(Error::invalid("dst", format!("it has {} bytes, but src has {}", dst.len(), src.len())));
         }
         // SAFETY: both buffers are held, whether or not all of the copy was queued.
-        let queued = unsafe { copy_ranges(self, dst, src, [CopyRange { dst: 0, src: 0, len: dst.len() }]) };
+        let queued = unsafe { copy_range(self, dst, src, CopyRange::first(dst.len())) };
         self.hold((dst.clone(), src.clone())).and(queued)
     }
 
@@ -206,7 +207,7 @@ impl Stream {
         let on_host = is_plain(dst) && is_plain(src);
         let stream = if on_host { &Self::new(Device::cpu())? } else { self };
         // SAFETY: the copy has ended before the buffers' borrows do.
-        let queued = unsafe { copy_ranges(stream, dst, src, [CopyRange { dst: 0, src: 0, len: dst.len() }]) };
+        let queued = unsafe { copy_range(stream, dst, src, CopyRange::first(dst.len())) };
         stream.synchronize().and(queued)
     }
 }

@@ -5,7 +5,7 @@ mod common;
 use std::sync::Arc;
 
 use common::{Checksum, is_hip_5};
-use longshore_runtime::internal::registered;
+use longshore_runtime::internal::{CopyBatch, CopyRange, Repeat, registered};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, EventOptions, Stream};
 use longshore_testing::{all_gpus, alone, devices, gpu, on_device};
 use longshore_virtual_gpu::VirtualGpu;
@@ -40,6 +40,30 @@ fn a_copy_may_span_registrations() {
         stream.copy(&host, &on_device(&stream, &bytes)).unwrap();
         stream.copy(&back, &foreign).unwrap();
         assert!(stream.read::<u8>(&back).unwrap() == bytes, "{device}");
+    }
+}
+
+#[test]
+fn a_strided_copy_may_span_registrations_and_end_with_its_buffer() {
+    for device in devices() {
+        for (len, pitch) in [(512, 1024), (100, 300), (7, 1001)] {
+            let (stream, rows) = (Stream::new(device).unwrap(), 20);
+            let (bytes, span) = (pattern(rows * len), (rows - 1) * pitch + len);
+            let host = registered(device, "len", 24_576, 4096, &|_| ()).unwrap().slice(24_576 - span, span).unwrap();
+            let (out, back) = (on_device(&stream, &bytes), device.allocate(bytes.len()).unwrap());
+            let copy = |dst: &Buffer, src: &Buffer, rows, dst_pitch, src_pitch| {
+                let mut batch = CopyBatch::new(&stream);
+                batch.add_strided(dst, src, CopyRange::first(len), Repeat { rows, dst_pitch, src_pitch })?;
+                // SAFETY: the buffers outlive the reads below.
+                unsafe { batch.queue() }
+            };
+            copy(&host, &out, rows, pitch, len).and_then(|()| copy(&back, &host, rows, len, pitch)).unwrap();
+            assert!(matches!(copy(&host, &out, rows, pitch + 1, len), Err(Error::OutOfRange(_))));
+
+            let mut expected = vec![0; span];
+            expected.chunks_mut(pitch).zip(bytes.chunks(len)).for_each(|(to, row)| to[..len].copy_from_slice(row));
+            assert!(stream.read::<u8>(&host).unwrap() == expected && stream.read::<u8>(&back).unwrap() == bytes);
+        }
     }
 }
 

@@ -272,7 +272,7 @@ impl Driver for Cuda {
 
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()> {
         // The batched call refuses the legacy default stream, whose handles are 0 and 1.
-        if stream.0 <= 1 || self.sys.cuMemcpyBatchAsync.is_none() && self.sys.cuMemcpyBatchAsync_v2.is_none() {
+        if stream.0 <= 1 || !self.batches_copies() {
             // SAFETY: the caller's conditions are the same.
             return copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) });
         }
@@ -293,6 +293,25 @@ impl Driver for Cuda {
             self.check("cuMemcpyBatchAsync", code)?;
         }
         Ok(())
+    }
+
+    fn batches_copies(&self) -> bool {
+        self.sys.cuMemcpyBatchAsync.is_some() || self.sys.cuMemcpyBatchAsync_v2.is_some()
+    }
+
+    unsafe fn copy_strided(&self, copy: RawStridedCopy, stream: RawStream) -> Result<()> {
+        let copy = CUDA_MEMCPY2D {
+            srcMemoryType: CU_MEMORYTYPE_UNIFIED,
+            srcDevice: copy.first.src,
+            srcPitch: copy.src_pitch,
+            dstMemoryType: CU_MEMORYTYPE_UNIFIED,
+            dstDevice: copy.first.dst,
+            dstPitch: copy.dst_pitch,
+            WidthInBytes: copy.first.bytes,
+            Height: copy.rows,
+            ..Default::default()
+        };
+        call!(self.cuMemcpy2DAsync_v2(&copy, stream))
     }
 
     unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {

@@ -30,6 +30,7 @@ pub const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 pub const CU_POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
 pub const CU_MEMORYTYPE_HOST: c_uint = 1;
 pub const CU_MEMORYTYPE_DEVICE: c_uint = 2;
+pub const CU_MEMORYTYPE_UNIFIED: c_uint = 4;
 
 pub const CU_MEM_ATTACH_GLOBAL: c_uint = 1;
 pub const CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
@@ -94,13 +95,15 @@ pub struct CUDA_MEMCPY2D {
     pub _srcOrigin: [usize; 2],
     pub srcMemoryType: c_uint,
     pub srcHost: u64,
-    pub _otherSources: [u64; 2],
+    pub srcDevice: u64,
+    pub _srcArray: u64,
     pub srcPitch: usize,
     pub _dstOrigin: [usize; 2],
     pub dstMemoryType: c_uint,
-    pub _otherDestinations: [u64; 2],
+    pub _dstHost: u64,
+    pub dstDevice: u64,
     pub dstArray: u64,
-    pub _dstPitch: usize,
+    pub dstPitch: usize,
     pub WidthInBytes: usize,
     pub Height: usize,
 }

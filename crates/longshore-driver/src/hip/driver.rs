@@ -332,6 +332,15 @@ impl Driver for Hip {
         copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) })
     }
 
+    fn batches_copies(&self) -> bool {
+        false
+    }
+
+    unsafe fn copy_strided(&self, copy: RawStridedCopy, stream: RawStream) -> Result<()> {
+        let RawStridedCopy { first: RawCopy { dst, src, bytes }, rows, dst_pitch, src_pitch } = copy;
+        call!(self.hipMemcpy2DAsync(dst, dst_pitch, src, src_pitch, bytes, rows, hipMemcpyDefault, stream))
+    }
+
     unsafe fn fill(&self, address: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()> {
         // HIP 5.2 fills far past the end of a range that stops short of its first 8-byte boundary.
         if self.version.major < 6 && (bytes as u64) < address.wrapping_neg() % 8 {

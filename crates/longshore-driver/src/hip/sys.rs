@@ -164,6 +164,10 @@ functions! {
         fn hipEventElapsedTime(ms: *mut f32, start: RawEvent, end: RawEvent) -> c_int;
 
         fn hipMemcpyAsync(dst: u64, src: u64, bytes: usize, kind: c_int, stream: RawStream) -> c_int;
+        fn hipMemcpy2DAsync(
+            dst: u64, dst_pitch: usize, src: u64, src_pitch: usize, width_bytes: usize, height: usize, kind: c_int,
+            stream: RawStream
+        ) -> c_int;
         fn hipMemsetAsync(address: u64, byte: c_int, bytes: usize, stream: RawStream) -> c_int;
 
         fn hipArrayCreate(array: *mut u64, description: *const HIP_ARRAY_DESCRIPTOR) -> c_int;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::internal::{CopyRange, copy_ranges, pinned_scratch, release_finished, scratch, upload};
+use longshore_runtime::internal::{CopyRange, copy_range, pinned_scratch, release_finished, scratch, upload};
 use longshore_runtime::{Buffer, EventOptions, MemoryKind, Result, Scope, Stream};
 
 use super::kernel::IndexList;
@@ -163,7 +163,7 @@ impl Job<'_> {
                 let copy = scratch(self.route.device, buffer.len())?;
                 self.held.extend([buffer.clone(), copy.clone()]);
                 // SAFETY: both are held.
-                unsafe { copy_ranges(self.stream, &copy, buffer, [CopyRange { dst: 0, src: 0, len: buffer.len() }]) }?;
+                unsafe { copy_range(self.stream, &copy, buffer, CopyRange::first(buffer.len())) }?;
                 (copy.address(), *shape)
             }
             Resolved::Queued(buffer, shape) => {

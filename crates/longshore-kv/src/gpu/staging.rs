@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use longshore_runtime::internal::{copy_ranges, scratch, state};
+use longshore_runtime::internal::{CopyBatch, scratch, state};
 use longshore_runtime::{Buffer, Device, Event, EventOptions, Result, Scope, Stream};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -61,13 +61,12 @@ pub(super) unsafe fn save(
         unsafe { launcher.launch(layers, chunk.clone(), Some(half.memory.address())) }?;
         // The copy engine may read memory past the caches that the gather wrote to.
         copier.wait(&stream.record_with(EventOptions::default().scope(Scope::System))?)?;
-        for planes in
-            planes.planes.chunk_by(|a, b| (a.buffer.address(), a.buffer.len()) == (b.buffer.address(), b.buffer.len()))
-        {
-            let copies = planes.iter().flat_map(|plane| plane.copies(&slots[chunk.clone()]));
-            // SAFETY: staging memory is never freed, and the caller's stream will wait for the copies.
-            unsafe { copy_ranges(copier, &planes[0].buffer, &half.memory, copies) }?;
+        let mut batch = CopyBatch::new(copier);
+        for plane in &planes.planes {
+            plane.copies(&slots[chunk.clone()]).try_for_each(|copy| batch.add(&plane.buffer, &half.memory, copy))?;
         }
+        // SAFETY: staging memory is never freed, and the caller's stream will wait for the copies.
+        unsafe { batch.queue() }?;
         half.drained = Some(copier.record()?);
         halves.swap(0, 1);
         Ok(())
