@@ -1,9 +1,17 @@
 //! Copying rows between any buffers.
 
+use std::sync::Arc;
+
 use longshore_runtime::{Error, Result, Stream};
 
-use crate::route::{Pair, Request, Route, device_of};
-use crate::{Indices, Rows, Transfer, plan};
+use crate::codec;
+use crate::describe::{Indices, Rows, Sides};
+use crate::dispatch::{self, Call};
+use crate::plan::Policy;
+use crate::route::{Pair, Route, device_of};
+use crate::transfer::{Transfer, Watchlist};
+
+thread_local!(static WATCHLIST: Watchlist = Watchlist::default());
 
 /// `dst[n][dst_indices] = src[n][src_indices]`, for every `n`, in the order of `stream`.
 ///
@@ -35,16 +43,19 @@ pub fn copy_rows_with_quota<'a>(
         return Err(Error::invalid("dst", format!("it has {} buffers, but src has {}", dst.len(), src.len())));
     }
     let device = device_of(dst.iter().chain(src));
-    let quota = plan::block_quota(block_quota, device.properties())?;
-    let layers = dst.len();
-    let name = |side: &str, n: usize| if layers == 1 { side.into() } else { format!("{side}[{n}]") };
-    let pair = |(layer, (dst, src))| Pair { layer, dst, src, names: [name("dst", layer), name("src", layer)] };
+    let (policy, layers, codec) = (Policy::resolve(block_quota, device.properties())?, dst.len(), codec::plain());
+    let pair = |(layer, (dst, src))| {
+        let name = |side: &str| if layers == 1 { side.into() } else { format!("{side}[{layer}]") };
+        Pair {
+            layer,
+            rows: Sides { dst, src },
+            names: Sides { dst: "dst", src: "src" }.map(name),
+            codec: codec.clone(),
+        }
+    };
     let pairs: Vec<_> = dst.iter().zip(src).enumerate().map(pair).collect();
-    let route = Route::new(device, layers, &pairs, ["dst_indices", "src_indices"], false)?;
-    let indices = [dst_indices.into(), src_indices.into()];
-    route.send(
-        Request { indices, layers: std::iter::once(0..layers).collect(), layer_by_layer: false, quota },
-        stream,
-        None,
-    )
+    let route = Arc::new(Route::new(device, layers, &pairs, Sides { dst: "dst_indices", src: "src_indices" }, false)?);
+    let indices = Sides { dst: dst_indices.into(), src: src_indices.into() };
+    let call = Call { indices, layers: std::iter::once(0..layers).collect(), layer_by_layer: false, policy, stream };
+    WATCHLIST.with(|watchlist| dispatch::start(&route, &call, watchlist))
 }

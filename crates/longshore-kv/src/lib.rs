@@ -2,32 +2,35 @@
 //!
 //! # Design
 //!
-//! - [`Rows`] is the one description of where rows lie. Every engine's layout is a case of it.
-//! - Pairing two sets of rows gives a *route*: flat *strands*, checked once. [`HostPool`] keeps one
-//!   for each direction; [`copy_rows`] makes one for the call.
-//! - The *planner* is pure. It groups layers into launches, and picks between the kernel and the
-//!   copy engine.
-//! - One kernel serves every direction, layout and width, within a quota of blocks. Two more pack
-//!   and unpack bf16 on its way.
-//! - A call on a GPU never waits for it. The [`Transfer`] that comes back tells how it went.
+//! Each module uses only those above it in this table.
+//!
+//! | module | its job |
+//! |---|---|
+//! | `error` | why a transfer was refused, or failed |
+//! | `describe` | where [`Rows`] lie, which [`Indices`] move, and a pool's format |
+//! | `plan` | every choice: a pure function from facts and a request to a list of steps |
+//! | `codec` | a folder for each way of keeping rows, with its sizes, kernels and CPU twin |
+//! | `route` | two sets of rows paired up and checked once, for any number of transfers |
+//! | `transfer` | a [`Transfer`] under way, and how its failure reaches the caller |
+//! | `execute` | runs steps on a GPU or on the CPU, and chooses nothing |
+//! | `dispatch` | checks a call, plans it and has it executed |
+//! | `copy` | [`copy_rows`], which makes a route for one call |
+//! | `pool` | a [`HostPool`]: a format, over host memory, with a route each way to a cache |
+//!
+//! A call on a GPU never waits for it. The [`Transfer`] that comes back tells how it went.
 
+mod codec;
 mod copy;
-mod cpu;
-mod gpu;
-mod indices;
-mod packing;
+mod describe;
+mod dispatch;
+mod error;
+mod execute;
 mod plan;
 mod pool;
-mod pool_layout;
-mod pool_name;
 mod route;
-mod rows;
-mod strand;
 mod transfer;
 
 pub use copy::{copy_rows, copy_rows_with_quota};
-pub use indices::{Index, Indices};
+pub use describe::{Index, Indices, Layout, RowLayout, Rows};
 pub use pool::{HostPool, PoolOptions};
-pub use pool_layout::Layout;
-pub use rows::{RowLayout, Rows};
 pub use transfer::Transfer;

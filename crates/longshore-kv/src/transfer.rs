@@ -10,41 +10,34 @@ use std::time::Duration;
 use longshore_runtime::{Buffer, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 
-use crate::packing::TILE_OVERFLOW_BYTES;
+use crate::describe::Sides;
+use crate::error::{ListName, TransferError};
 
-/// What a back end has queued.
-pub(crate) struct Sent {
+/// Which of a transfer's fault words receives a bad index of each list.
+pub(crate) const FAULT_WORDS: Sides<usize> = Sides { dst: 0, src: 1 };
+
+/// What an executor has queued.
+pub(crate) struct Queued {
     pub start: Event,
     /// When each group of layers has arrived.
     pub arrivals: Vec<(Range<usize>, Event)>,
     pub end: Event,
-    /// Two pinned words that receive a bad index of each side. `None` if the host checked them all.
+    /// Two pinned words that receive a bad index of each list. `None` if the host checked them all.
     pub faults: Option<Buffer>,
-    pub wide_tiles: WideTiles,
+    pub overflow: Overflow,
 }
 
-/// How many tiles did not pack.
-pub(crate) enum WideTiles {
+/// The bytes that coded rows took on the link beyond the least.
+pub(crate) enum Overflow {
     Counted(u64),
     /// Pinned words, whose sum it is once the transfer has ended.
     Tallied(Vec<Buffer>),
 }
 
-/// The bytes of some rows, and what they take on the link if all that can pack does.
-#[derive(Clone, Copy, Default)]
+/// The bytes of some rows, and the least that they take on the link.
 pub(crate) struct Size {
     pub rows: u64,
     pub link: u64,
-}
-
-impl Size {
-    pub fn plus(self, other: Self) -> Self {
-        Self { rows: self.rows.saturating_add(other.rows), link: self.link.saturating_add(other.link) }
-    }
-
-    pub fn times(self, count: u64) -> Self {
-        Self { rows: self.rows.saturating_mul(count), link: self.link.saturating_mul(count) }
-    }
 }
 
 /// Rows on their way. Dropping it neither waits nor cancels.
@@ -56,42 +49,34 @@ pub struct Transfer {
     arrivals: Vec<(Range<usize>, Event)>,
     outcome: Arc<Outcome>,
     size: Size,
-    wide_tiles: WideTiles,
+    overflow: Overflow,
 }
 
 struct Outcome {
     end: Event,
     faults: Option<Buffer>,
-    slots: [u64; 2],
-    index_names: [&'static str; 2],
+    /// Each list's name, and how many slots it indexes.
+    lists: Sides<(ListName, u64)>,
     reported: AtomicBool,
     /// A forked child inherits this value, but neither the transfer nor its pinned memory.
     process: u32,
 }
 
 impl Transfer {
-    pub(crate) fn new(
-        sent: Sent,
-        size: Size,
-        slots: [u64; 2],
-        index_names: [&'static str; 2],
-        pool: Option<&Unasked>,
-    ) -> Self {
-        let Sent { start, arrivals, end, faults, wide_tiles } = sent;
-        let outcome =
-            Arc::new(Outcome { end, faults, slots, index_names, reported: false.into(), process: std::process::id() });
+    pub(crate) fn new(queued: Queued, size: Size, lists: Sides<(ListName, u64)>, watchlist: &Watchlist) -> Self {
+        let Queued { start, arrivals, end, faults, overflow } = queued;
+        let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into(), process: std::process::id() });
         if outcome.faults.is_some() {
-            let watch = |unasked: &Unasked| unasked.0.lock().push_back(outcome.clone());
-            pool.map_or_else(|| ON_THIS_THREAD.with(watch), watch);
+            watchlist.0.lock().push_back(outcome.clone());
         }
-        Self { start, arrivals, outcome, size, wide_tiles }
+        Self { start, arrivals, outcome, size, overflow }
     }
 
     /// Makes `stream`'s later work wait until `layer` has arrived. The host does not wait.
     pub fn wait_layer(&self, layer: usize, stream: &Stream) -> Result<()> {
         match self.arrivals.iter().find(|(layers, _)| layers.contains(&layer)) {
             Some((_, arrived)) => stream.wait(arrived),
-            None => Err(Error::OutOfRange(format!("layer: {layer} is not part of this transfer"))),
+            None => Err(TransferError::LayerNotMoved { layer }.into()),
         }
     }
 
@@ -107,7 +92,7 @@ impl Transfer {
     pub fn synchronize(&self) -> Result<()> {
         self.outcome.end.synchronize()?;
         self.outcome.reported.store(true, Relaxed);
-        self.outcome.fault(std::process::id()).map_or(Ok(()), Err)
+        self.outcome.fault(std::process::id()).map_or(Ok(()), |fault| Err(fault.into()))
     }
 
     /// The bytes of the rows that it moves.
@@ -118,14 +103,14 @@ impl Transfer {
     /// The bytes that crossed the link for them, which only a packed pool makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
-        if matches!(self.wide_tiles, WideTiles::Tallied(_)) && self.outcome.process != std::process::id() {
+        if matches!(self.overflow, Overflow::Tallied(_)) && self.outcome.process != std::process::id() {
             return Err(Error::Unavailable("the transfer belongs to the process that this one was forked from".into()));
         }
-        let wide_tiles = || match &self.wide_tiles {
-            WideTiles::Counted(count) => *count,
-            WideTiles::Tallied(tallies) => tallies.iter().map(sum_of_words).sum(),
+        let overflow = || match &self.overflow {
+            Overflow::Counted(bytes) => *bytes,
+            Overflow::Tallied(tallies) => tallies.iter().map(sum_of_words).sum(),
         };
-        Ok(self.outcome.end.is_complete()?.then(|| self.size.link + wide_tiles() * TILE_OVERFLOW_BYTES))
+        Ok(self.outcome.end.is_complete()?.then(|| self.size.link + overflow()))
     }
 
     /// Its time from its turn on the stream to its end, or `None` if it has not ended.
@@ -147,16 +132,13 @@ fn sum_of_words(words: &Buffer) -> u64 {
 
 impl Outcome {
     /// The bad index that the GPU has met so far, if any, and if `process` is the one that asked for it.
-    fn fault(&self, process: u32) -> Option<Error> {
+    fn fault(&self, process: u32) -> Option<TransferError> {
         let words = self.faults.as_ref().filter(|_| self.process == process)?.host_pointer()?.cast::<i64>();
-        (0..2).find_map(|side| {
+        self.lists.zip(FAULT_WORDS).both().find_map(|((list, slots), word)| {
             // SAFETY: the buffer holds two aligned words of coherent memory, which the GPU writes whole.
-            let index = unsafe { words.add(side).read_volatile() };
-            let (name, slots) = (self.index_names[side], self.slots[side]);
+            let index = unsafe { words.add(word).read_volatile() };
             // 0 is always a slot, so it can mean "none".
-            (index != 0).then(|| {
-                Error::OutOfRange(format!("{name} holds {index}, but there are {slots} slots; that row was skipped"))
-            })
+            (index != 0).then_some(TransferError::SkippedRow { list, index, slots })
         })
     }
 }
@@ -171,17 +153,11 @@ impl Drop for Outcome {
 
 /// Transfers that may yet turn out to have failed.
 #[derive(Default)]
-pub(crate) struct Unasked(Mutex<VecDeque<Arc<Outcome>>>);
+pub(crate) struct Watchlist(Mutex<VecDeque<Arc<Outcome>>>);
 
-thread_local!(static ON_THIS_THREAD: Unasked = Unasked::default());
-
-impl Unasked {
-    /// The oldest failure that nobody has heard of: of `pool`, or else of this thread's `copy_rows`.
-    pub fn raise(pool: Option<&Self>) -> Result<()> {
-        pool.map_or_else(|| ON_THIS_THREAD.with(Self::raise_own), Self::raise_own)
-    }
-
-    pub fn raise_own(&self) -> Result<()> {
+impl Watchlist {
+    /// The oldest failure among them that nobody has heard of.
+    pub fn check(&self) -> Result<(), TransferError> {
         let mut outcomes = self.0.lock();
         outcomes.retain(|outcome| !outcome.reported.load(Relaxed));
         // Asked first: only what had ended before its words were read is known to be sound.
@@ -189,7 +165,7 @@ impl Unasked {
         let process = std::process::id();
         for outcome in outcomes.iter() {
             if let Some(fault) = outcome.fault(process).filter(|_| !outcome.reported.swap(true, Relaxed)) {
-                return Err(Error::OutOfRange(format!("an earlier transfer failed: {fault}")));
+                return Err(TransferError::Earlier(fault.into()));
             }
         }
         outcomes.drain(..ended);

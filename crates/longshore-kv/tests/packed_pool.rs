@@ -154,7 +154,7 @@ fn what_one_device_packs_another_unpacks() {
             }
         }
         let plain: Vec<_> = source.iter().map(|buffer| [buffer.rows.clone()]).collect();
-        assert!(HostPool::new(&plain, &options).err().unwrap().to_string().contains("3 buffers packed in format 1"));
+        assert!(HostPool::new(&plain, &options).err().unwrap().to_string().contains("(8192 bytes packed in format 1)"));
     }
 }
 

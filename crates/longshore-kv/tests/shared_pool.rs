@@ -77,7 +77,7 @@ fn another_shape_of_the_same_size_is_refused() {
         pool(&[&[256], &[512]], named(4).contents("fp8")),
     ];
     for other in others {
-        let held = "is in use as 3072 bytes of 4 slots, PageFirst, 1 layers of [256] bytes, 1 layers of [512] bytes";
+        let held = "in use as 3072 bytes of pool format 1, 4 slots, page_first, 1 layers of (256 bytes), 1 layers of";
         assert!(matches!(other, Err(Error::Invalid(why)) if why.contains(held)));
     }
     assert!(pool(&[&[256], &[512]], named(4).page_slots(2).block_quota(1)).is_ok());

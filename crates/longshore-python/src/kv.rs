@@ -81,8 +81,7 @@ impl Named<'_> {
 
     /// As a pool takes them.
     fn cache_rows(&self, device: Device) -> PyResult<Rows> {
-        let rows = self.writable_rows(device)?;
-        Ok(if self.array.dtype_name() == "bfloat16" { rows.holding_bf16() } else { rows })
+        Ok(self.writable_rows(device)?.holding(&self.array.dtype_name(), &self.array.shape[1..]))
     }
 
     fn check_matches(&self, src: &Self) -> PyResult<()> {
@@ -177,7 +176,7 @@ impl HostPool {
         let layers = nested_arrays("layers", &layers)?;
         let device = torch::device_for(py, layers.iter().flatten().map(|named| &named.array), None)?;
         if let Some(name) = name {
-            options = options.name(name).contents(contents(&layers));
+            options = options.name(name);
         }
         let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.cache_rows(device)).collect();
         let layers: Vec<Vec<Rows>> = layers.iter().map(rows).collect::<PyResult<_>>()?;
@@ -230,14 +229,6 @@ impl Drop for HostPool {
     fn drop(&mut self) {
         drop(DroppedDetached(self.pool.get_mut().take()));
     }
-}
-
-/// Each buffer's dtype and row shape, with runs counted: `64 x bfloat16[8, 128]`.
-fn contents(layers: &[Vec<Named<'_>>]) -> String {
-    let describe = |array: &Array<'_>| format!("{}{:?}", array.dtype_name(), array.shape.get(1..).unwrap_or_default());
-    let rows: Vec<_> = layers.iter().flatten().map(|named| describe(&named.array)).collect();
-    let runs: Vec<_> = rows.chunk_by(PartialEq::eq).map(|run| format!("{} x {}", run.len(), run[0])).collect();
-    format!("({})", runs.join(", "))
 }
 
 fn chosen_layers(layers: Option<&Object<'_>>, count: usize) -> PyResult<Vec<usize>> {

@@ -61,6 +61,27 @@ pub fn compile_everywhere<A: Pod>(source: &Source) {
     }
 }
 
+/// C++ that compiles only if the struct of this name has the Rust one's size, and each of its fields at the same
+/// offset and of the same size. Leaving a field out does not compile in Rust. Only hiprtc can tell an offset.
+#[macro_export]
+macro_rules! twin {
+    ($name:ident: $($field:ident),+) => {{
+        let $name { $($field),+ } = <$name as bytemuck::Zeroable>::zeroed();
+        let name = stringify!($name);
+        let mut checks = format!("static_assert(sizeof({name}) == {}, \"{name} differs\");\n", size_of::<$name>());
+        $(
+            let (field, offset, size) = (stringify!($field), std::mem::offset_of!($name, $field), size_of_val(&$field));
+            checks += &format!(
+                "static_assert(sizeof({name}::{field}) == {size}, \"{name}::{field} differs\");\n\
+                 #if !LS_NVIDIA\n\
+                 static_assert(__builtin_offsetof({name}, {field}) == {offset}, \"{name}::{field} has moved\");\n\
+                 #endif\n"
+            );
+        )+
+        checks
+    }};
+}
+
 /// A command that runs the current test again in a process of its own, where [`is_child`] holds.
 pub fn child() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
 use longshore_runtime::{Buffer, Device, Result};
 
-use crate::Layout;
-use crate::pool_name::Sharing;
+use crate::describe::{Code, Format, Layout, Rows};
 
 type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 
@@ -16,12 +15,13 @@ type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 pub struct PoolOptions {
     pub(super) slots: usize,
     pub(super) page_slots: usize,
-    pub(super) layout: Layout,
+    layout: Layout,
     pub(super) block_quota: Option<u32>,
-    pub(super) packed: bool,
+    pub(super) code: Code,
     progress: Option<Progress>,
     piece_bytes: usize,
-    pub(super) sharing: Sharing,
+    name: Option<String>,
+    contents: String,
 }
 
 impl PoolOptions {
@@ -32,10 +32,11 @@ impl PoolOptions {
             page_slots: 1,
             layout: Layout::default(),
             block_quota: None,
-            packed: false,
+            code: Code::Plain,
             progress: None,
             piece_bytes: PIECE_BYTES,
-            sharing: Sharing::default(),
+            name: None,
+            contents: String::new(),
         }
     }
 
@@ -59,7 +60,7 @@ impl PoolOptions {
     /// loss, so that they cross the link faster. Other rows, and those that are not aligned multiples of
     /// 128 bytes, stay plain.
     pub fn packed(self, packed: bool) -> Self {
-        Self { packed, ..self }
+        Self { code: if packed { Code::Packed } else { Code::Plain }, ..self }
     }
 
     /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
@@ -69,15 +70,13 @@ impl PoolOptions {
     ///
     /// A process may load what another has saved once that [`Transfer`](crate::Transfer) is done. Telling it so is up
     /// to the callers.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.sharing.name = Some(name.into());
-        self
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
     }
 
-    /// What the rows hold, such as `bf16[8, 128]`. Processes that share a pool must give the same text.
-    pub fn contents(mut self, contents: impl Into<String>) -> Self {
-        self.sharing.contents = contents.into();
-        self
+    /// What the rows hold, in any words, such as a model's name. Processes that share a pool must give the same text.
+    pub fn contents(self, contents: impl Into<String>) -> Self {
+        Self { contents: contents.into(), ..self }
     }
 
     /// Hears the bytes pinned so far and the bytes in all, from any thread, while the pool is made.
@@ -91,10 +90,15 @@ impl PoolOptions {
         Self { piece_bytes, ..self }
     }
 
-    pub(super) fn memory(&self, device: Device, bytes: usize, shape: impl FnOnce() -> String) -> Result<Buffer> {
+    pub(super) fn format(&self, layers: &[impl AsRef<[Rows]>]) -> Format {
+        let layers = Format::describe(layers, |rows| self.code.or_plain_for(rows));
+        Format { slots: self.slots, layout: self.layout, layers, contents: self.contents.clone() }
+    }
+
+    pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize) -> Result<Buffer> {
         let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
-        match &self.sharing.name {
-            Some(name) => shared(device, name, &shape(), "slots", bytes, self.piece_bytes, &progress),
+        match &self.name {
+            Some(name) => shared(device, name, &format.to_string(), "slots", bytes, self.piece_bytes, &progress),
             None => registered(device, "slots", bytes, self.piece_bytes, &progress),
         }
     }
@@ -105,7 +109,7 @@ impl fmt::Debug for PoolOptions {
         f.debug_struct("PoolOptions")
             .field("slots", &self.slots)
             .field("layout", &self.layout)
-            .field("packed", &self.packed)
+            .field("code", &self.code)
             .finish_non_exhaustive()
     }
 }

@@ -1,0 +1,17 @@
+//! What is moved: rows, lists of slots, and a pool's format. Nothing here moves or chooses anything.
+
+mod format;
+mod indices;
+mod rows;
+mod sides;
+mod strand;
+mod strip;
+
+pub use format::Layout;
+pub(crate) use format::{Code, Format};
+pub use indices::{Index, Indices};
+pub(crate) use indices::{Resolved, Spacing};
+pub use rows::{RowLayout, Rows};
+pub(crate) use sides::{Direction, Sides};
+pub(crate) use strand::{Place, Strand, strands};
+pub(crate) use strip::Strip;

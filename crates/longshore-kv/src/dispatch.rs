@@ -1,0 +1,120 @@
+//! Starting a transfer: checking the call, planning it, and handing it to an executor.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use longshore_runtime::internal::before_host_reads;
+use longshore_runtime::{Coherence, Device, MemoryKind, Result, Stream};
+
+use crate::describe::{Indices, Resolved, Sides};
+use crate::error::TransferError;
+use crate::execute::gpu::CopyEngine;
+use crate::execute::{cpu, gpu};
+use crate::plan::{Facts, Plan, Policy, Request};
+use crate::route::Route;
+use crate::transfer::{Queued, Size, Transfer, Watchlist};
+
+/// The kernels count positions in 32 bits, and look a little past the end.
+const MAX_INDICES: usize = 1 << 30;
+
+/// What a caller asks of a route.
+pub(crate) struct Call<'a> {
+    pub indices: Sides<Indices<'a>>,
+    /// Ascending and apart.
+    pub layers: Vec<Range<usize>>,
+    /// Whether early layers should arrive, and be announced, before late ones.
+    pub layer_by_layer: bool,
+    pub policy: Policy,
+    pub stream: &'a Stream,
+}
+
+/// Does now all that the first transfer of a route that is kept would otherwise have to do.
+pub(crate) fn prepare(route: &Route, typical_run: usize) -> Result<()> {
+    if route.device.is_cpu() {
+        return Ok(());
+    }
+    let run = typical_run.min(1 << 10) as i64;
+    let slots: Vec<i64> = (0..1024).flat_map(|n| 2 * n * run..(2 * n + 1) * run).collect();
+    let layers = std::slice::from_ref(&(0..route.geometry.layer_bytes.len())).to_vec();
+    let request = Request {
+        layers: &layers,
+        layer_by_layer: false,
+        count: slots.len(),
+        slots: Sides { dst: Some(&slots), src: None },
+    };
+    let may_stage = Plan::new(&route.geometry, Facts { has_staging: true }, request).uses_copy_engine();
+    gpu::prepare(route, may_stage)?;
+    if may_stage { CopyEngine::lock(route.device).map(drop) } else { Ok(()) }
+}
+
+/// A failure that is found after this has returned goes on `watchlist`, and one from there stops this call.
+pub(crate) fn start(route: &Arc<Route>, call: &Call<'_>, watchlist: &Watchlist) -> Result<Transfer> {
+    watchlist.check()?;
+    let count = check_lists(route, &call.indices)?;
+    let queued = if route.device.is_cpu() { on_cpu(route, call) } else { on_gpu(route, call, count) }?;
+
+    let of_each = |sum: fn(&Route, &Range<usize>) -> u64| {
+        call.layers.iter().map(|layers| sum(route, layers)).fold(0, u64::saturating_add).saturating_mul(count as u64)
+    };
+    let size = Size {
+        rows: of_each(|route, layers| route.geometry.row_bytes(layers)),
+        link: of_each(|route, layers| route.geometry.link_bytes(&route.geometry.pairs_of(layers))),
+    };
+    Ok(Transfer::new(queued, size, route.list_names.zip(route.slots), watchlist))
+}
+
+/// Returns their length.
+fn check_lists(route: &Route, indices: &Sides<Indices<'_>>) -> Result<usize, TransferError> {
+    let (Sides { dst, src }, Sides { dst: count, src: src_count }) =
+        (route.list_names, indices.as_ref().map(Indices::len));
+    if count != src_count {
+        return Err(TransferError::UnequalLists { dst, dst_count: count, src, src_count });
+    }
+    if count > MAX_INDICES {
+        return Err(TransferError::ListTooLong { list: dst, count, most: MAX_INDICES });
+    }
+    match route.list_names.zip(route.slots).both().find(|&(_, slots)| slots == 0) {
+        Some((list, _)) if count > 0 => Err(TransferError::NoSlots { list }),
+        _ => Ok(count),
+    }
+}
+
+fn on_gpu(route: &Arc<Route>, call: &Call<'_>, count: usize) -> Result<Queued> {
+    let Call { layer_by_layer, policy, stream, .. } = *call;
+    if stream.device() != route.device {
+        return Err(TransferError::StreamElsewhere { stream: stream.device(), rows: route.device }.into());
+    }
+    if stream.is_capturing()? {
+        return Err(TransferError::StreamCapturing.into());
+    }
+    let lists = call.indices.as_ref().zip(route.list_names.zip(route.slots));
+    let indices = lists.try_map(|(list, (name, slots))| list.resolve(name, slots, stream))?;
+
+    let request =
+        Request { layers: &call.layers, layer_by_layer, count, slots: indices.as_ref().map(Resolved::on_host) };
+    let plan = |has_staging| Plan::new(&route.geometry, Facts { has_staging }, request);
+    let wanted = plan(true);
+    let mut engine = wanted.uses_copy_engine().then(|| CopyEngine::lock(route.device).ok()).flatten();
+    let plan = if wanted.uses_copy_engine() && engine.is_none() { plan(false) } else { wanted };
+    // SAFETY: the plan was made for these indices, which were checked if they are on the host.
+    unsafe { gpu::run(route, &plan, policy, &indices, engine.as_deref_mut(), stream) }
+}
+
+fn on_cpu(route: &Route, call: &Call<'_>) -> Result<Queued> {
+    let stream = call.stream;
+    let mut buffers = route.buffers.iter().flat_map(|pair| pair.as_ref().both());
+    let pinned = buffers.find(|buffer| buffer.kind() != MemoryKind::Host);
+    // The route may have been made before a fork.
+    pinned.map(|buffer| buffer.address_on(Device::cpu())).transpose()?;
+    if pinned.is_some() || call.indices.as_ref().both().any(Indices::is_reachable_by_gpu) {
+        // The stream's earlier work may still be writing what the CPU is about to read.
+        stream.synchronize()?;
+    }
+    if let Some(pair) = route.buffers.iter().find(|pair| pair.src.coherence() == Coherence::NonCoherent) {
+        before_host_reads(stream, &pair.src)?;
+    }
+    let lists = call.indices.as_ref().zip(route.list_names.zip(route.slots));
+    let slots = lists.try_map(|(list, (name, slots))| list.read(name, slots, stream))?;
+    // SAFETY: the route is on the host, and the indices were checked.
+    unsafe { cpu::run(route, &call.layers, slots.as_ref().map(Vec::as_slice)) }
+}

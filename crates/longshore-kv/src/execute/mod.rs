@@ -1,0 +1,4 @@
+//! Carrying a transfer out. Nothing here chooses.
+
+pub(crate) mod cpu;
+pub(crate) mod gpu;

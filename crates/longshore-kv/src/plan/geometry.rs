@@ -1,0 +1,87 @@
+//! What the planner knows of a route.
+
+use std::ops::Range;
+
+use crate::describe::{Direction, Strip};
+
+/// One pair of buffers whose rows are not empty.
+pub(crate) struct PairGeometry {
+    pub layer: usize,
+    /// What one slot's row takes on the link, at the least.
+    pub link_bytes: u64,
+    pub is_coded: bool,
+    /// Its strips on the host, if the copy engine can carry it.
+    pub host: Option<Vec<Strip>>,
+}
+
+pub(crate) struct Geometry {
+    pub direction: Direction,
+    /// The bytes of one slot's rows in each layer.
+    pub layer_bytes: Vec<u64>,
+    pub is_coded: bool,
+    /// In order of layer.
+    pub pairs: Vec<PairGeometry>,
+    /// `None` if the copy engine cannot carry some pair.
+    pub by_slot: Option<View>,
+}
+
+/// The host's side, as the copy engine sees it.
+pub(crate) struct View {
+    /// Every pair's, in order.
+    pub strips: Vec<Strip>,
+    /// Where each pair's strips start, and then where the last one's end.
+    pub starts: Vec<usize>,
+    /// After each strip, the unused bytes that a copy may take along.
+    pub padding: Vec<u64>,
+}
+
+impl Geometry {
+    /// `owns_padding` says that the host's bytes between the rows belong to nobody else.
+    pub fn new(direction: Direction, layer_bytes: Vec<u64>, pairs: Vec<PairGeometry>, owns_padding: bool) -> Self {
+        let by_slot = View::new(pairs.iter().map(|pair| pair.host.clone()), owns_padding);
+        Self { direction, layer_bytes, is_coded: pairs.iter().any(|pair| pair.is_coded), pairs, by_slot }
+    }
+
+    /// Of one slot.
+    pub fn row_bytes(&self, layers: &Range<usize>) -> u64 {
+        self.layer_bytes[layers.clone()].iter().copied().fold(0, u64::saturating_add)
+    }
+
+    /// Of one slot, at the least.
+    pub fn link_bytes(&self, pairs: &Range<usize>) -> u64 {
+        self.pairs[pairs.clone()].iter().map(|pair| pair.link_bytes).fold(0, u64::saturating_add)
+    }
+
+    pub fn pairs_of(&self, layers: &Range<usize>) -> Range<usize> {
+        let first_from = |layer: usize| self.pairs.partition_point(|pair| pair.layer < layer);
+        first_from(layers.start)..first_from(layers.end)
+    }
+}
+
+impl View {
+    fn new(pairs: impl Iterator<Item = Option<Vec<Strip>>>, owns_padding: bool) -> Option<Self> {
+        let (mut strips, mut starts) = (Vec::new(), vec![0]);
+        for pair in pairs {
+            strips.extend(pair?);
+            starts.push(strips.len());
+        }
+        let padding = if owns_padding { padding_after(&strips) } else { vec![0; strips.len()] };
+        Some(Self { strips, starts, padding })
+    }
+}
+
+/// From each strip to the next one in its slot, or else to the slot's end.
+fn padding_after(strips: &[Strip]) -> Vec<u64> {
+    let mut order: Vec<usize> = (0..strips.len()).filter(|&n| strips[n].is_copied).collect();
+    order.sort_by_key(|&n| strips[n].place.base);
+    let (mut padding, mut slot_end) = (vec![0; strips.len()], 0);
+    for (rank, &n) in order.iter().enumerate() {
+        let Strip { place, width, .. } = strips[n];
+        if place.base >= slot_end {
+            slot_end = place.base + place.slot_stride;
+        }
+        let next = order.get(rank + 1).map_or(slot_end, |&next| strips[next].place.base.min(slot_end));
+        padding[n] = next - (place.base + width);
+    }
+    padding
+}

@@ -1,0 +1,106 @@
+//! Where rows lie in staging memory, on the GPU between a kernel and the copy engine.
+//!
+//! It mirrors the host. Strips that lie side by side there are joined, so that one copy carries them all.
+//! The joined strips follow each other, each with the chunk's slots in order.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::MIB;
+use super::geometry::View;
+use crate::describe::{Place, Strip};
+
+/// A chunk fills one buffer at most.
+pub(crate) const STAGING_BUFFER_BYTES: u64 = 32 * MIB;
+
+/// A strip is as far into such a line in staging memory as on the host, and so as well aligned.
+const LINE: u64 = 256;
+
+/// A strip's place in a staging buffer: of the chunk's first slot, and from each slot to the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct StagedPlace {
+    pub offset: u32,
+    pub pitch: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StagingLayout {
+    pub pairs: Range<usize>,
+    /// The most slots in a chunk.
+    pub capacity: usize,
+    joined: Vec<(Strip, StagedPlace)>,
+    /// Of each of the pairs' own strips, from the one numbered `first_strip`.
+    pub places: Vec<StagedPlace>,
+    pub first_strip: usize,
+    /// Whether its copies take along bytes that are no row's.
+    pub has_padding: bool,
+}
+
+impl StagingLayout {
+    /// `None` if not one slot of these pairs fits.
+    pub(super) fn new(view: &View, pairs: Range<usize>) -> Option<Self> {
+        let own = view.starts[pairs.start]..view.starts[pairs.end];
+        let Joined { strips, holders, has_padding } = Joined::new(view, own.clone());
+        let pitch = |strip: &Strip| if strip.is_gapless() { strip.width } else { strip.width.next_multiple_of(16) };
+        let room = STAGING_BUFFER_BYTES.checked_sub(LINE * strips.len() as u64)?;
+        let capacity = room.checked_div(strips.iter().map(pitch).sum()).filter(|&slots| slots > 0)?;
+
+        let mut end = 0;
+        let mut place = |strip: Strip| {
+            let offset = end + strip.place.base.wrapping_sub(end) % LINE;
+            end = offset + capacity * pitch(&strip);
+            (strip, StagedPlace { offset: offset as u32, pitch: pitch(&strip) as u32 })
+        };
+        let joined: Vec<_> = strips.into_iter().map(&mut place).collect();
+        let within_holder = |(strip, holder): (&Strip, usize)| {
+            let (whole, place) = joined[holder];
+            StagedPlace { offset: place.offset + (strip.place.base - whole.place.base) as u32, ..place }
+        };
+        let places = view.strips[own.clone()].iter().zip(holders).map(within_holder).collect();
+        Some(Self { pairs, capacity: capacity as usize, joined, places, first_strip: own.start, has_padding })
+    }
+
+    /// The joined strips that the copy engine carries.
+    pub(super) fn copied(&self) -> impl Iterator<Item = &(Strip, StagedPlace)> {
+        self.joined.iter().filter(|(strip, _)| strip.is_copied)
+    }
+}
+
+struct Joined {
+    strips: Vec<Strip>,
+    /// For each of the view's strips, the joined one that holds it.
+    holders: Vec<usize>,
+    has_padding: bool,
+}
+
+impl Joined {
+    fn new(view: &View, own: Range<usize>) -> Self {
+        let mut order: Vec<usize> = own.clone().collect();
+        order.sort_by_key(|&n| view.strips[n].place.base);
+        let (mut strips, mut holders) = (Vec::<Strip>::new(), vec![0; own.len()]);
+        let (mut gap, mut has_padding) = (0, false);
+        for n in order {
+            let strip = view.strips[n];
+            let continues = |last: &mut Strip| {
+                let place = Place { base: last.place.base + last.width + gap, ..last.place };
+                strip == Strip { place, width: strip.width, ..*last }
+                    && last.width + gap + strip.width <= place.slot_stride
+            };
+            let mut joined = match strips.pop_if(continues) {
+                Some(last) => Strip { width: last.width + gap + strip.width, ..last },
+                None => strip,
+            };
+            has_padding |= joined.width > strip.width && gap > 0;
+            gap = view.padding[n];
+            // With the padding at a slot's end, slots that follow each other are one copy.
+            if gap > 0 && joined.width + gap == joined.place.slot_stride {
+                (joined.width, has_padding) = (joined.place.slot_stride, true);
+            }
+            holders[n - own.start] = strips.len();
+            strips.push(joined);
+        }
+        Self { strips, holders, has_padding }
+    }
+}
