@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU that torch can use")
+    # A script's background jobs start with SIGINT ignored, and Python and its children would leave it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
