@@ -15,6 +15,8 @@ jobs:
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The stage `release` builds the released commits.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
