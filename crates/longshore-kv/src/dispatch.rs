@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::internal::before_host_reads;
-use longshore_runtime::{Coherence, Device, MemoryKind, Result, Stream};
+use longshore_runtime::internal::{before_host_reads, release_finished};
+use longshore_runtime::{Coherence, Device, Error, MemoryKind, Result, Stream};
 
 use crate::describe::{Indices, Resolved, Sides};
 use crate::error::TransferError;
 use crate::execute::gpu::CopyEngine;
 use crate::execute::{cpu, gpu};
-use crate::plan::{Facts, Plan, Policy, Request};
+use crate::plan::{Carrier, Plan, Policy, Request};
 use crate::route::Route;
 use crate::transfer::{Queued, Size, Transfer, Watchlist};
 
@@ -28,23 +28,20 @@ pub(crate) struct Call<'a> {
     pub stream: &'a Stream,
 }
 
-/// Does now all that the first transfer of a route that is kept would otherwise have to do.
-pub(crate) fn prepare(route: &Route, typical_run: usize) -> Result<()> {
-    if route.device.is_cpu() {
-        return Ok(());
-    }
-    let run = typical_run.min(1 << 10) as i64;
-    let slots: Vec<i64> = (0..1024).flat_map(|n| 2 * n * run..(2 * n + 1) * run).collect();
-    let layers = std::slice::from_ref(&(0..route.geometry.layer_bytes.len())).to_vec();
-    let request = Request {
-        layers: &layers,
-        layer_by_layer: false,
-        count: slots.len(),
-        slots: Sides { dst: Some(&slots), src: None },
+/// Does now all that the first transfers of routes that are kept would otherwise have to do. Returns each one's
+/// policy, under which its transfers take no staging memory and load no kernel.
+pub(crate) fn prepare<const N: usize>(routes: [&Route; N], policy: Policy) -> Result<[Policy; N]> {
+    let stages = |route: &Route| {
+        let all = 0..route.geometry.layer_bytes.len();
+        !route.device.is_cpu() && policy.may_copy(&route.geometry, &[all], route.slots.dst)
     };
-    let may_stage = Plan::new(&route.geometry, Facts { has_staging: true }, request).uses_copy_engine();
-    gpu::prepare(route, may_stage)?;
-    if may_stage { CopyEngine::lock(route.device).map(drop) } else { Ok(()) }
+    routes.iter().filter(|route| !route.device.is_cpu()).try_for_each(|route| gpu::prepare(route, stages(route)))?;
+    // Last, since it is the only memory that transfers can do without.
+    let has_engine = |route: &Route| {
+        let warn = |cause: &Error| tracing::warn!("with no staging memory, a kernel will carry a pool's rows: {cause}");
+        stages(route) && CopyEngine::prepare(route.device, route.geometry.direction).inspect_err(warn).is_ok()
+    };
+    Ok(routes.map(|route| if has_engine(route) { policy } else { policy.with_kernel_alone() }))
 }
 
 /// A failure that is found after this has returned goes on `watchlist`, and one from there stops this call.
@@ -92,12 +89,20 @@ fn on_gpu(route: &Arc<Route>, call: &Call<'_>, count: usize) -> Result<Queued> {
 
     let request =
         Request { layers: &call.layers, layer_by_layer, count, slots: indices.as_ref().map(Resolved::on_host) };
-    let plan = |has_staging| Plan::new(&route.geometry, Facts { has_staging }, request);
-    let wanted = plan(true);
-    let mut engine = wanted.uses_copy_engine().then(|| CopyEngine::lock(route.device).ok()).flatten();
-    let plan = if wanted.uses_copy_engine() && engine.is_none() { plan(false) } else { wanted };
+    let mut plan = Plan::new(&route.geometry, policy, request);
+    let mut engine = None;
+    if plan.carrier() != Carrier::Kernel {
+        engine = CopyEngine::claim(stream, route.geometry.direction, plan.waits_its_turn);
+        if engine.is_none() {
+            plan = Plan::new(&route.geometry, policy.with_kernel_alone(), request);
+        }
+    }
     // SAFETY: the plan was made for these indices, which were checked if they are on the host.
-    unsafe { gpu::run(route, &plan, policy, &indices, engine.as_deref_mut(), stream) }
+    let queued = unsafe { gpu::run(route, &plan, policy, indices, engine.as_deref_mut(), stream) };
+    drop(engine);
+    // Last, while the GPU is already at work.
+    release_finished(route.device);
+    queued
 }
 
 fn on_cpu(route: &Route, call: &Call<'_>) -> Result<Queued> {

@@ -32,5 +32,6 @@ mod transfer;
 
 pub use copy::{copy_rows, copy_rows_with_quota};
 pub use describe::{Index, Indices, Layout, RowLayout, Rows};
+pub use plan::Carrier;
 pub use pool::{HostPool, PoolOptions};
 pub use transfer::Transfer;

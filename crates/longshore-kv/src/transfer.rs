@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use crate::describe::Sides;
 use crate::error::{ListName, TransferError};
+use crate::plan::Carrier;
 
 /// Which of a transfer's fault words receives a bad index of each list.
 pub(crate) const FAULT_WORDS: Sides<usize> = Sides { dst: 0, src: 1 };
@@ -25,6 +26,7 @@ pub(crate) struct Queued {
     /// Two pinned words that receive a bad index of each list. `None` if the host checked them all.
     pub faults: Option<Buffer>,
     pub overflow: Overflow,
+    pub carrier: Carrier,
 }
 
 /// The bytes that coded rows took on the link beyond the least.
@@ -50,6 +52,7 @@ pub struct Transfer {
     outcome: Arc<Outcome>,
     size: Size,
     overflow: Overflow,
+    carrier: Carrier,
 }
 
 struct Outcome {
@@ -64,12 +67,12 @@ struct Outcome {
 
 impl Transfer {
     pub(crate) fn new(queued: Queued, size: Size, lists: Sides<(ListName, u64)>, watchlist: &Watchlist) -> Self {
-        let Queued { start, arrivals, end, faults, overflow } = queued;
+        let Queued { start, arrivals, end, faults, overflow, carrier } = queued;
         let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into(), process: std::process::id() });
         if outcome.faults.is_some() {
             watchlist.0.lock().push_back(outcome.clone());
         }
-        Self { start, arrivals, outcome, size, overflow }
+        Self { start, arrivals, outcome, size, overflow, carrier }
     }
 
     /// Makes `stream`'s later work wait until `layer` has arrived. The host does not wait.
@@ -93,6 +96,11 @@ impl Transfer {
         self.outcome.end.synchronize()?;
         self.outcome.reported.store(true, Relaxed);
         self.outcome.fault(std::process::id()).map_or(Ok(()), |fault| Err(fault.into()))
+    }
+
+    /// What takes its rows over the link.
+    pub fn carrier(&self) -> Carrier {
+        self.carrier
     }
 
     /// The bytes of the rows that it moves.

@@ -1,6 +1,6 @@
 //! A pool or a transfer that runs out of memory half way leaves nothing behind.
 
-use longshore_kv::{HostPool, PoolOptions, Rows, copy_rows};
+use longshore_kv::{Carrier, HostPool, PoolOptions, Rows, copy_rows};
 use longshore_runtime::Stream;
 use longshore_testing::{alone, gpu, on_device};
 use longshore_virtual_gpu::VirtualGpu;
@@ -22,15 +22,34 @@ fn each_allocation_fails_in_turn() {
             copy_rows(&layers[0], &[3, 0], &layers[1], &[1, 2], &fresh)?.synchronize()
         };
         assert!(rig.fail_each_allocation(gpu, copy) > 0);
+    });
+}
 
-        // A save that wants staging memory, and cannot have it, goes without.
-        let cache = [[Rows::dense(on_device(&stream, &[7u8; 1 << 20]), 1024).unwrap()]];
-        let (pool, run) = (HostPool::new(&cache, &PoolOptions::new(1024)).unwrap(), Vec::from_iter(0..1024));
-        pool.load(&run, &run, &stream).unwrap().synchronize().unwrap();
-        stream.fill(cache[0][0].buffer(), 7).unwrap();
+#[test]
+fn with_no_room_for_staging_memory_the_kernel_carries_everything_and_nobody_tries_again() {
+    let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[("LONGSHORE_CARRIER", "copy_engine")], || {
+        let (stream, run) = (Stream::new(gpu).unwrap(), Vec::from_iter(0..4));
+        let cache = [Rows::dense(on_device(&stream, &[7u8; 4096]), 1024).unwrap()];
+        let host = [Rows::dense(gpu.allocate_pinned(4096).unwrap(), 1024).unwrap()];
+        let carriers = |pool: &HostPool| {
+            let transfers = [
+                pool.save(&run, &run, &stream),
+                copy_rows(&host, &run, &cache, &run, &stream),
+                pool.load(&run, &run, &stream),
+            ];
+            stream.synchronize().unwrap();
+            transfers.map(|transfer| transfer.unwrap().carrier())
+        };
+
+        rig.refuse_sizes_from(8 << 20);
+        let pool = HostPool::new(&[&cache], &PoolOptions::new(4)).unwrap();
+        assert_eq!(carriers(&pool), [Carrier::Kernel; 3]);
+        assert!(stream.read::<u8>(pool.host_layers()[0][0].buffer()).unwrap() == [7; 4096]);
+        rig.refuse_sizes_from(u64::MAX);
         rig.fail_allocation(1);
-        pool.save(&run, &run, &stream).unwrap();
-        assert!(rig.disarm());
-        assert!(stream.read::<u8>(pool.host_layers()[0][0].buffer()).unwrap() == [7; 1 << 20]);
+        assert!((0..20).all(|_| carriers(&pool) == [Carrier::Kernel; 3]) && !rig.disarm());
+
+        assert_eq!(carriers(&HostPool::new(&[&cache], &PoolOptions::new(4)).unwrap()), [Carrier::CopyEngine; 3]);
     });
 }

@@ -4,9 +4,9 @@ mod common;
 
 use std::collections::HashMap;
 
-use common::{Memory, Shadowed, Shape, any_form, on_gpu, pick};
+use common::{LAYOUTS, Memory, Shadowed, Shape, any_carrier, any_form, on_gpu, pick};
 use fastrand::Rng;
-use longshore_kv::{HostPool, Layout, PoolOptions, Rows};
+use longshore_kv::{Carrier, HostPool, PoolOptions, Rows};
 use longshore_runtime::{Device, Stream};
 use longshore_testing::{devices, gpu};
 
@@ -55,11 +55,11 @@ fn all_65536_patterns_come_back_in_order_and_shuffled() {
         let (stream, random) = (Stream::new(device).unwrap(), &mut Rng::with_seed(0));
         let mut patterns: Vec<u16> = (0..=u16::MAX).collect();
         // In order, every tile has one exponent; shuffled, none packs.
-        for tile_bytes in [97, 129] {
+        for (tile_bytes, carrier) in [(97, Carrier::CopyEngine), (129, Carrier::CopyEngine), (129, Carrier::Kernel)] {
             let mut cache = [Shadowed::dense(&stream, Memory::Device, 64, 2048, random)];
             cache[0].expected = bytemuck::cast_slice(&patterns).to_vec();
             stream.write(cache[0].rows.buffer(), &patterns).unwrap();
-            let pool = packed_pool(&cache, PoolOptions::new(64));
+            let pool = packed_pool(&cache, PoolOptions::new(64).carrier(carrier));
             let saved = pool.save(&all(64), &all(64), &stream).unwrap();
             stream.fill(cache[0].rows.buffer(), 0x55).unwrap();
             let loaded = pool.load(&all(64), &all(64), &stream).unwrap();
@@ -87,16 +87,14 @@ fn any_sequence_of_saves_and_loads_matches_plain_indexing() {
     let shapes = [128, 256, 1152, 2048, 160, 7].map(|width| Shape::strided(30, width, width));
     let shapes = [&shapes[..], &[by_head, misaligned, Shape::strided(30, 384, 400)]].concat();
     for device in devices() {
-        for seed in 0..12 {
+        for seed in 0..24 {
             let (stream, random) = (Stream::new(device).unwrap(), &mut Rng::with_seed(seed));
             let mut cache: Vec<_> = (0..1 + seed % 5)
                 .map(|_| Shadowed::new(&stream, Memory::Device, shapes[random.usize(..shapes.len())], random))
                 .collect();
-            let layout = [Layout::PageFirst, Layout::LayerFirst][random.usize(..2)];
-            let pool = packed_pool(
-                &cache,
-                PoolOptions::new(40).layout(layout).piece_bytes([8192, 1 << 20][random.usize(..2)]),
-            );
+            let options = PoolOptions::new(40).layout(LAYOUTS[random.usize(..3)]).page_slots([1, 4][random.usize(..2)]);
+            let pool =
+                packed_pool(&cache, any_carrier(options, random).piece_bytes([8192, 1 << 20][random.usize(..2)]));
             let mut saved = HashMap::new();
             for step in 0..6 {
                 let count = random.usize(..=30);
@@ -161,18 +159,20 @@ fn what_one_device_packs_another_unpacks() {
 #[test]
 fn a_bad_gpu_index_skips_its_row() {
     let Some(gpu) = gpu() else { return };
-    // The first goes by way of the copy engine, and the second does not.
-    for count in [64, 5] {
+    for (count, carrier) in [(64, Carrier::CopyEngine), (5, Carrier::Kernel)] {
         let (stream, random) = (Stream::new(gpu).unwrap(), &mut Rng::with_seed(2));
         let mut cache = large_cache(&stream, random);
-        let pool = packed_pool(&cache, PoolOptions::new(64));
+        let pool = packed_pool(&cache, PoolOptions::new(64).carrier(carrier));
         let mut slots: Vec<i64> = (100..100 + count as i64).collect();
         pool.save(&all(count), &all(count), &stream).unwrap();
         slots[3] = -1;
         assert!(pool.save(on_gpu(&stream, &slots), &all(count), &stream).unwrap().synchronize().is_err());
         assert!(pool.load(&[190, 191, 0], on_gpu(&stream, &[3, 4, 64]), &stream).unwrap().synchronize().is_err());
+        assert!(pool.load(on_gpu(&stream, &[189, 192]), &[2, 1], &stream).unwrap().synchronize().is_err());
         for buffer in &mut cache {
-            [(190, 3), (191, 104)].into_iter().for_each(|(to, from)| buffer.expect_row(to, &buffer.row(from)));
+            [(190, 3), (191, 104), (189, 102)]
+                .into_iter()
+                .for_each(|(to, from)| buffer.expect_row(to, &buffer.row(from)));
             buffer.check(&stream, count);
         }
     }

@@ -4,17 +4,20 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Memory, Shadowed, on_gpu};
+use common::{Memory, Rig, Shadowed, on_gpu};
 use fastrand::Rng;
-use longshore_kv::{HostPool, Indices, PoolOptions, Rows, copy_rows};
-use longshore_runtime::{Buffer, Stream};
-use longshore_testing::{gpu, on_device};
+use longshore_kv::{Carrier, HostPool, Indices, PoolOptions, Rows, Transfer, copy_rows};
+use longshore_runtime::{Buffer, Device, Stream};
+use longshore_testing::{alone, gpu, on_device};
 use longshore_virtual_gpu::VirtualGpu;
 
-// The pause is the whole process's, so this file has one test.
 #[test]
 fn transfers_never_wait_and_keep_what_the_caller_drops() {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[], || queue_while_paused(rig, gpu));
+}
+
+fn queue_while_paused(rig: VirtualGpu, gpu: Device) {
     let (stream, model, random) = (Stream::new(gpu).unwrap(), Stream::new(gpu).unwrap(), &mut Rng::with_seed(0));
     let mut cache = Shadowed::dense(&stream, Memory::Device, 9, 1 << 18, random);
     let pool = HostPool::new(&[[cache.rows.clone()]], &PoolOptions::new(4).page_slots(4)).unwrap();
@@ -54,4 +57,32 @@ fn transfers_never_wait_and_keep_what_the_caller_drops() {
         cache.expect_row(to, &row);
     }
     cache.check(&stream, ());
+}
+
+#[test]
+fn a_load_waits_for_no_other_stream_and_a_save_takes_its_turn() {
+    let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    alone(&[("LONGSHORE_CARRIER", "")], || {
+        let (random, other) = (&mut Rng::with_seed(1), Stream::new(gpu).unwrap());
+        let mut pool = Rig::new(Stream::new(gpu).unwrap(), &[vec![1 << 20]], 12, &PoolOptions::new(12), random);
+        let (own, slots) = (pool.stream.clone(), [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]);
+        let each = |send: &dyn Fn(&[i64; 4], &Stream) -> Transfer| {
+            [(&slots[0], &own), (&slots[1], &own), (&slots[2], &other)]
+                .map(|(slots, stream)| send(slots, stream).carrier())
+        };
+        let save = |slots: &[i64; 4], stream: &Stream| pool.pool.save(slots, slots, stream).unwrap();
+        let load = |slots: &[i64; 4], stream: &Stream| pool.pool.load(slots, slots, stream).unwrap();
+        for _ in 0..2 {
+            // HIP itself waits when it first uses a queue.
+            _ = (each(&save), each(&load), gpu.synchronize());
+        }
+
+        let paused = rig.pause();
+        assert_eq!(each(&save), [Carrier::CopyEngine; 3]);
+        assert_eq!(each(&load), [Carrier::CopyEngine, Carrier::CopyEngine, Carrier::Kernel]);
+        drop(paused);
+        gpu.synchronize().unwrap();
+        pool.expect_save(slots.as_flattened(), slots.as_flattened(), [0]);
+        pool.check(());
+    });
 }

@@ -49,7 +49,10 @@ pub mod internal {
     pub use crate::batch::{CopyBatch, CopyRange, Repeat};
     pub use crate::copy::{copy_range, fill, upload};
     pub use crate::device::state;
-    pub use crate::memory::{PIECE_BYTES, Piece, available_bytes, pieces, pinned_scratch, registered, scratch, shared};
+    pub use crate::memory::{
+        PIECE_BYTES, Piece, allocate_without_waiting, available_bytes, pieces, pinned_scratch, registered, scratch,
+        shared,
+    };
     pub use crate::parallel::parallel;
     pub use crate::platform::running_platforms;
     pub use crate::release::before_host_reads;

@@ -36,12 +36,13 @@ Table& table() {
 }
 
 std::atomic<uint64_t> managed_ranges;
-std::atomic<uint64_t> allocations, allocation_to_fail;
+std::atomic<uint64_t> allocations, allocation_to_fail, refused_from{UINT64_MAX};
 thread_local std::optional<bool> managed_is_reserved;
 
-bool allocation_must_fail() {
+bool allocation_must_fail(size_t bytes) {
   const uint64_t number = ++allocations;
-  return number == allocation_to_fail || number == settings().fail_allocation;
+  return number == allocation_to_fail || number == settings().fail_allocation ||
+         bytes >= refused_from;
 }
 
 // Opening and closing take time in proportion to the size.
@@ -162,6 +163,7 @@ uint64_t free_bytes(hsa_agent_t owner) {
 using namespace vgpu;
 
 void vgpu_fail_allocation(uint64_t nth) { allocation_to_fail = allocations + nth; }
+void vgpu_refuse_sizes_from(uint64_t bytes) { refused_from = bytes; }
 bool vgpu_disarm() { return allocation_to_fail.exchange(0) <= allocations; }
 void vgpu_set_managed_is_reserved(bool reserved) { managed_is_reserved = reserved; }
 uint64_t vgpu_live_device_allocations() { return count_regions(Region::Device); }
@@ -180,7 +182,7 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t handle, size_t b
   if (bytes == 0) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   const Pool pool = Pool::from(handle);
   const Region::Kind kind = is_cpu(pool.owner) ? Region::Pinned : Region::Device;
-  *pointer = allocation_must_fail() ? nullptr : allocate(kind, pool, bytes);
+  *pointer = allocation_must_fail(bytes) ? nullptr : allocate(kind, pool, bytes);
   return *pointer ? HSA_STATUS_SUCCESS : HSA_STATUS_ERROR_OUT_OF_RESOURCES;
 }
 
@@ -201,7 +203,7 @@ hsa_status_t hsa_amd_memory_lock_to_pool(void* pointer, size_t bytes, hsa_agent_
   const size_t skew = host % PAGE;
   const bool is_mapped = msync(static_cast<char*>(pointer) - skew, skew + bytes, MS_ASYNC) == 0;
   if (bytes == 0 || !is_mapped) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
-  if (allocation_must_fail()) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
+  if (allocation_must_fail(bytes)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
 
   std::lock_guard lock(table().mutex);
   Registration& registration = table().registrations[host];
@@ -236,7 +238,7 @@ hsa_status_t hsa_amd_svm_attributes_set(void* pointer, size_t bytes, hsa_amd_svm
   const uintptr_t base = address_of(pointer);
   std::lock_guard lock(table().mutex);
   if (find_region(base)) return HSA_STATUS_SUCCESS;
-  if (allocation_must_fail()) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
+  if (allocation_must_fail(bytes)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
   table().regions[base] = {Region::Managed, base, bytes, base, {CPU, PoolKind::Fine}};
   managed_ranges++;
   return HSA_STATUS_SUCCESS;

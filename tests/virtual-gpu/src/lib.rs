@@ -64,6 +64,11 @@ impl VirtualGpu {
         self.set("vgpu_fail_allocation", nth);
     }
 
+    /// Makes every allocation or registration of `bytes` or more fail.
+    pub fn refuse_sizes_from(self, bytes: u64) {
+        self.set("vgpu_refuse_sizes_from", bytes);
+    }
+
     /// Cancels [`Self::fail_allocation`], and returns whether that failure had come.
     pub fn disarm(self) -> bool {
         self.get("vgpu_disarm")

@@ -95,8 +95,8 @@ pub(crate) struct Staged<'a> {
     pub grid: Grid,
 }
 
-/// One of a code's kernels, which takes an `A`.
-pub(super) struct Program<A> {
+/// A kernel over `strands.cuh`, which takes an `A`.
+pub(crate) struct Program<A> {
     name: &'static str,
     text: &'static str,
     /// Adds the code's own headers and macros.

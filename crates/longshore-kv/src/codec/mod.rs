@@ -6,7 +6,7 @@ mod plain;
 
 use std::sync::Arc;
 
-pub(crate) use launch::{IndexList, Launch, Shift, Staged, Task, Variant};
+pub(crate) use launch::{IndexList, Launch, Program, Shift, Staged, Task, Variant};
 use longshore_runtime::{Device, Result};
 
 use crate::describe::{Code, Rows, Sides, Strand, Strip};

@@ -96,6 +96,13 @@ impl Resolved {
     pub fn on_host(&self) -> Option<&[i64]> {
         if let Self::Host(slots) = self { Some(slots) } else { None }
     }
+
+    /// Those on the GPU are left to it.
+    pub fn reorder_on_host(&mut self, order: &[u32]) {
+        if let Self::Host(slots) = self {
+            *slots = order.iter().map(|&position| slots[position as usize]).collect();
+        }
+    }
 }
 
 impl Indices<'_> {

@@ -8,7 +8,7 @@ mod strand;
 mod strip;
 
 pub use format::Layout;
-pub(crate) use format::{Code, Format};
+pub(crate) use format::{BANDS, Code, Format, RowFormat, even_parts};
 pub use indices::{Index, Indices};
 pub(crate) use indices::{Resolved, Spacing};
 pub use rows::{RowLayout, Rows};

@@ -192,4 +192,9 @@ impl Rows {
     pub fn slot_stride(&self) -> isize {
         self.layout.slots.stride
     }
+
+    /// If slots come in pages: the slots of one, and the bytes from one to the next.
+    pub fn pages(&self) -> Option<(usize, isize)> {
+        self.layout.page.map(|page| (page.count, page.stride))
+    }
 }

@@ -41,6 +41,10 @@ pub(crate) enum Direction {
 }
 
 impl Direction {
+    pub fn sides<T>(self, host: T, cache: T) -> Sides<T> {
+        if self == Self::Outward { Sides { dst: host, src: cache } } else { Sides { dst: cache, src: host } }
+    }
+
     pub fn host<T>(self, sides: Sides<T>) -> T {
         if self == Self::Outward { sides.dst } else { sides.src }
     }

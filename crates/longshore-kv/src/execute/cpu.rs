@@ -7,6 +7,7 @@ use longshore_runtime::{Device, EventOptions, Result, Stream};
 use rayon::prelude::*;
 
 use crate::describe::Sides;
+use crate::plan::Carrier;
 use crate::route::Route;
 use crate::transfer::{Overflow, Queued};
 
@@ -45,5 +46,5 @@ pub(crate) unsafe fn run(route: &Route, layers: &[Range<usize>], slots: Sides<&[
 
     let end = clock.record_with(timed)?;
     let arrivals = layers.iter().map(|range| (range.clone(), end.clone())).collect();
-    Ok(Queued { start, arrivals, end, faults: None, overflow: Overflow::Counted(overflow) })
+    Ok(Queued { start, arrivals, end, faults: None, overflow: Overflow::Counted(overflow), carrier: Carrier::Cpu })
 }

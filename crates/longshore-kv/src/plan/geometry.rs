@@ -12,6 +12,8 @@ pub(crate) struct PairGeometry {
     pub is_coded: bool,
     /// Its strips on the host, if the copy engine can carry it.
     pub host: Option<Vec<Strip>>,
+    /// Its strip in the cache, if a copy can reach its rows there as they are.
+    pub cache: Option<Strip>,
 }
 
 pub(crate) struct Geometry {
@@ -23,10 +25,14 @@ pub(crate) struct Geometry {
     pub pairs: Vec<PairGeometry>,
     /// `None` if the copy engine cannot carry some pair.
     pub by_slot: Option<View>,
+    /// Where the host keeps each pair's rows of a page as one run.
+    pub by_page: Option<View>,
 }
 
 /// The host's side, as the copy engine sees it.
 pub(crate) struct View {
+    /// The slots that its strips take as one: a *unit*.
+    pub unit_slots: usize,
     /// Every pair's, in order.
     pub strips: Vec<Strip>,
     /// Where each pair's strips start, and then where the last one's end.
@@ -38,8 +44,13 @@ pub(crate) struct View {
 impl Geometry {
     /// `owns_padding` says that the host's bytes between the rows belong to nobody else.
     pub fn new(direction: Direction, layer_bytes: Vec<u64>, pairs: Vec<PairGeometry>, owns_padding: bool) -> Self {
-        let by_slot = View::new(pairs.iter().map(|pair| pair.host.clone()), owns_padding);
-        Self { direction, layer_bytes, is_coded: pairs.iter().any(|pair| pair.is_coded), pairs, by_slot }
+        let by_slot = View::new(&pairs, 1, owns_padding, |strip| Some(*strip));
+        let page_slots =
+            by_slot.as_ref().and_then(|view| view.strips.first()).map_or(0, |strip| strip.place.page_slots);
+        let by_page = (page_slots > 1)
+            .then(|| View::new(&pairs, page_slots as usize, owns_padding, |strip| strip.by_page(page_slots)))
+            .flatten();
+        Self { direction, layer_bytes, is_coded: pairs.iter().any(|pair| pair.is_coded), pairs, by_slot, by_page }
     }
 
     /// Of one slot.
@@ -56,17 +67,37 @@ impl Geometry {
         let first_from = |layer: usize| self.pairs.partition_point(|pair| pair.layer < layer);
         first_from(layers.start)..first_from(layers.end)
     }
+
+    /// Cuts `pairs` so that each part has at most `bytes` in a slot, or is one pair.
+    pub(super) fn cut_to_fit(&self, pairs: Range<usize>, bytes: u64) -> Vec<Range<usize>> {
+        if pairs.len() == 1 || self.link_bytes(&pairs) <= bytes {
+            return vec![pairs];
+        }
+        let middle = pairs.start.midpoint(pairs.end);
+        [self.cut_to_fit(pairs.start..middle, bytes), self.cut_to_fit(middle..pairs.end, bytes)].concat()
+    }
+
+    /// A pair's strips on the host and in the cache, if copies can go straight between them.
+    pub(super) fn direct_strips(&self, pair: usize) -> Option<(Strip, Strip)> {
+        let PairGeometry { host, cache, .. } = &self.pairs[pair];
+        Some((*host.as_ref()?.first()?, (*cache)?))
+    }
 }
 
 impl View {
-    fn new(pairs: impl Iterator<Item = Option<Vec<Strip>>>, owns_padding: bool) -> Option<Self> {
+    fn new(
+        pairs: &[PairGeometry],
+        unit_slots: usize,
+        owns_padding: bool,
+        see: impl Fn(&Strip) -> Option<Strip>,
+    ) -> Option<Self> {
         let (mut strips, mut starts) = (Vec::new(), vec![0]);
         for pair in pairs {
-            strips.extend(pair?);
+            pair.host.as_ref()?.iter().try_for_each(|strip| see(strip).map(|seen| strips.push(seen)))?;
             starts.push(strips.len());
         }
         let padding = if owns_padding { padding_after(&strips) } else { vec![0; strips.len()] };
-        Some(Self { strips, starts, padding })
+        Some(Self { unit_slots, strips, starts, padding })
     }
 }
 

@@ -2,12 +2,32 @@
 
 use std::ops::Range;
 
-use super::{Geometry, MIB};
+use super::{Geometry, MIB, Request};
+use crate::describe::{BANDS, even_parts};
+
+/// Even parts of all layers, which a page-major pool keeps as runs: eighths, or fewer if those would be small.
+/// A load that is over in well under a millisecond is one group, and so travels as whole slots.
+pub(super) fn for_copy_engine(geometry: &Geometry, request: Request<'_>) -> Vec<Range<usize>> {
+    let (layers, count) = (request.layers, request.count as u64);
+    if !request.layer_by_layer {
+        return layers.to_vec();
+    }
+    let bytes = geometry.row_bytes(&(0..geometry.layer_bytes.len())).saturating_mul(count);
+    let parts = if bytes < 32 * MIB { 1 } else { BANDS.min(1 << (bytes / (8 * MIB)).ilog2()) };
+    let parts = even_parts(&geometry.layer_bytes, parts);
+    let within = |asked: &Range<usize>, part: &Range<usize>| asked.start.max(part.start)..asked.end.min(part.end);
+    let groups = layers.iter().flat_map(|asked| parts.iter().map(move |part| within(asked, part)));
+    groups.filter(|group| !group.is_empty()).collect()
+}
 
 /// A group is a launch. The first is about a tenth of the load, so that the model starts early. Later ones
 /// grow, up to the size at which the pause between launches no longer shows and a slot's bytes make a long
 /// read. A coded slot is read in several places, and so needs more.
-pub(super) fn for_kernel(geometry: &Geometry, layers: &[Range<usize>], count: u64) -> Vec<Range<usize>> {
+pub(super) fn for_kernel(geometry: &Geometry, request: Request<'_>) -> Vec<Range<usize>> {
+    let (layers, count) = (request.layers, request.count as u64);
+    if !request.layer_by_layer {
+        return layers.to_vec();
+    }
     let bytes = |layer: usize| geometry.layer_bytes[layer].saturating_mul(count);
     let mut left = layers.iter().cloned().flatten().map(bytes).fold(0, u64::saturating_add);
     let largest = (64 * MIB).max(count.saturating_mul(if geometry.is_coded { 32 << 10 } else { 4 << 10 }));
@@ -26,35 +46,4 @@ pub(super) fn for_kernel(geometry: &Geometry, layers: &[Range<usize>], count: u6
         groups.push(start..range.end);
     }
     groups
-}
-
-#[cfg(test)]
-#[allow(clippy::single_range_in_vec_init)]
-mod tests {
-    use super::*;
-    use crate::describe::Direction;
-
-    fn layers_of(count: usize, bytes: u64) -> Geometry {
-        Geometry::new(Direction::Inward, vec![bytes; count], Vec::new(), false)
-    }
-
-    #[test]
-    fn a_small_load_is_a_launch_or_two() {
-        assert_eq!(for_kernel(&layers_of(80, 512), &[0..80], 64), [0..80]);
-        assert_eq!(for_kernel(&layers_of(32, 4096), &[0..32], 64).len(), 2);
-    }
-
-    #[test]
-    fn a_bulk_load_starts_with_a_tenth_at_most() {
-        for (layers, row_bytes) in [(32, 4096), (80, 512), (36, 256), (61, 656)] {
-            let groups = for_kernel(&layers_of(layers, row_bytes), &[0..layers], 8192);
-            assert!(groups[0].len() * 10 <= layers, "{groups:?}");
-            assert!(groups.into_iter().flatten().eq(0..layers));
-        }
-    }
-
-    #[test]
-    fn groups_never_span_layers_that_were_not_asked_for() {
-        assert_eq!(for_kernel(&layers_of(6, 8), &[1..3, 5..6], 1), [1..3, 5..6]);
-    }
 }

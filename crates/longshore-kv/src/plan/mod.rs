@@ -1,18 +1,27 @@
 //! Every choice in a transfer: a pure function from facts and a request to a list of steps.
 //!
+//! A kernel can move any rows, but it holds multiprocessors for as long as the link takes, and a model's kernels
+//! are cut for all of them. The copy engine holds none, but needs long runs. So it carries what lies in long runs
+//! on the host, and where those are not long runs of the cache too, a short kernel takes the last step.
+//!
 //! `docs/performance.md` has the measurements behind the numbers.
 
 mod copies;
 mod geometry;
 mod groups;
 mod policy;
+mod shares;
 mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
-pub(crate) use copies::Spot;
+pub(crate) use copies::{Copy, CopyCosts, Spot};
 pub(crate) use geometry::{Geometry, PairGeometry};
+pub use policy::Carrier;
 pub(crate) use policy::{Grid, Policy};
+use shares::{Share, Way};
 #[cfg(test)]
 pub(crate) use staging::StagedPlace;
 pub(crate) use staging::{STAGING_BUFFER_BYTES, StagingLayout};
@@ -20,12 +29,6 @@ pub(crate) use staging::{STAGING_BUFFER_BYTES, StagingLayout};
 use crate::describe::{Direction, Sides};
 
 const MIB: u64 = 1 << 20;
-
-/// What is known beyond the route and the request.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Facts {
-    pub has_staging: bool,
-}
 
 /// One transfer along a route.
 #[derive(Clone, Copy)]
@@ -55,91 +58,119 @@ pub(crate) enum Step {
     Kernel(Chunk),
     /// A kernel moves the rows from the cache to staging memory, for the next copy.
     Gather(Chunk),
-    /// The copy engine carries the rows over the link.
-    Copy(Chunk),
+    /// The copy engine carries the rows over the link. It is `inline` if the caller's stream has nothing to
+    /// do meanwhile, so that the copy could go there and save a hand-over.
+    Copy { chunk: Chunk, inline: bool },
+    /// A kernel moves the rows of the last copy from staging memory to the cache.
+    Scatter(Chunk),
     /// These layers have arrived.
     Signal(Range<usize>),
 }
 
-/// A transfer's steps, in order. It ends with a signal, unless there are no layers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan {
+    /// In order. The last is a signal, unless there are no layers.
     pub steps: Vec<Step>,
     pub layouts: Vec<StagingLayout>,
+    /// If the steps take the slots in another order than the caller's: the caller's position for each of theirs.
+    pub order: Option<Vec<u32>>,
+    /// Whether it should wait for the copy engine if another stream's transfer is using that. If not, the
+    /// kernel then carries it, since the other stream may be held up for any time.
+    pub waits_its_turn: bool,
+}
+
+impl Step {
+    pub fn chunk(&self) -> Option<&Chunk> {
+        match self {
+            Self::Kernel(chunk) | Self::Gather(chunk) | Self::Copy { chunk, .. } | Self::Scatter(chunk) => Some(chunk),
+            Self::Signal(_) => None,
+        }
+    }
 }
 
 impl Plan {
-    pub fn new(geometry: &Geometry, facts: Facts, request: Request<'_>) -> Self {
-        Self::by_copy_engine(geometry, facts, request).unwrap_or_else(|| Self::by_kernel(geometry, request))
+    pub fn new(geometry: &Geometry, policy: Policy, request: Request<'_>) -> Self {
+        let (count, mut plan) = (request.count as u64, Self::default());
+        let by_copy_engine = policy.may_copy(geometry, request.layers, count).then(|| {
+            let groups = groups::for_copy_engine(geometry, request);
+            Some((shares::divide(geometry, policy, request, &groups, &mut plan)?, groups))
+        });
+        let (shares, groups) = by_copy_engine.flatten().unwrap_or_else(|| {
+            (vec![Share { positions: 0..request.count, way: Way::Kernel }], groups::for_kernel(geometry, request))
+        });
+        for layers in groups {
+            shares.iter().for_each(|share| plan.add(geometry, share, geometry.pairs_of(&layers)));
+            plan.steps.push(Step::Signal(layers));
+        }
+        plan.mark_inline_copy();
+        plan.waits_its_turn = geometry.direction == Direction::Outward || policy.carrier == Some(Carrier::CopyEngine);
+        plan
     }
 
-    pub fn uses_copy_engine(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Copy(_)))
+    /// What crosses the link.
+    pub fn carrier(&self) -> Carrier {
+        let copies = self.steps.iter().any(|step| matches!(step, Step::Copy { .. }));
+        match self.steps.iter().any(|step| matches!(step, Step::Kernel(_))) {
+            true if copies => Carrier::Both,
+            false if copies => Carrier::CopyEngine,
+            _ => Carrier::Kernel,
+        }
     }
 
     /// The lowest of the pairs that it moves.
     pub fn first_pair(&self) -> Option<usize> {
-        self.steps.iter().find_map(|step| match step {
-            Step::Kernel(chunk) | Step::Gather(chunk) | Step::Copy(chunk) => chunk.pairs.clone().next(),
-            Step::Signal(_) => None,
-        })
+        self.steps.iter().find_map(Step::chunk).map(|chunk| chunk.pairs.start)
     }
 
-    fn by_kernel(geometry: &Geometry, request: Request<'_>) -> Self {
-        let groups = match request.layer_by_layer {
-            true => groups::for_kernel(geometry, request.layers, request.count as u64),
-            false => request.layers.to_vec(),
-        };
-        let mut plan = Self::default();
-        for layers in groups {
-            let chunk = Chunk { pairs: geometry.pairs_of(&layers), positions: 0..request.count, layout: None };
-            plan.steps.extend((request.count > 0).then_some(Step::Kernel(chunk)));
-            plan.steps.push(Step::Signal(layers));
+    /// Adds the steps that move one share of `pairs`.
+    fn add(&mut self, geometry: &Geometry, share: &Share, pairs: Range<usize>) {
+        if pairs.is_empty() || share.positions.is_empty() {
+            return;
         }
-        plan
+        let copy = |chunk| Step::Copy { chunk, inline: false };
+        match &share.way {
+            Way::Kernel => {
+                self.steps.push(Step::Kernel(Chunk { pairs, positions: share.positions.clone(), layout: None }))
+            }
+            Way::Direct => {
+                for pairs in geometry.cut_to_fit(pairs, STAGING_BUFFER_BYTES) {
+                    let capacity = (STAGING_BUFFER_BYTES / geometry.link_bytes(&pairs)).max(1) as usize;
+                    let chunk = |positions| Chunk { pairs: pairs.clone(), positions, layout: None };
+                    self.steps.extend(evenly(&share.positions, 1, capacity).map(chunk).map(copy));
+                }
+            }
+            Way::Staged { layouts } => {
+                for n in layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)) {
+                    let layout = &self.layouts[n];
+                    for positions in evenly(&share.positions, layout.unit_slots, layout.capacity) {
+                        let chunk = Chunk { pairs: layout.pairs.clone(), positions, layout: Some(n) };
+                        self.steps.extend(match geometry.direction {
+                            Direction::Outward => [Step::Gather(chunk.clone()), copy(chunk)],
+                            _ => [copy(chunk.clone()), Step::Scatter(chunk)],
+                        });
+                    }
+                }
+            }
+        }
     }
 
-    /// A save of whole slots, in long runs. Each copy has a fixed cost, and so has the gather before them.
-    fn by_copy_engine(geometry: &Geometry, facts: Facts, request: Request<'_>) -> Option<Self> {
-        let (slots, [layers]) = (request.slots.dst?, request.layers) else { return None };
-        if !facts.has_staging || geometry.direction != Direction::Outward || layers.len() < geometry.layer_bytes.len() {
-            return None;
+    /// It is the last copy where gathers come before them, and else the first.
+    fn mark_inline_copy(&mut self) {
+        let gathers = matches!(self.steps.first(), Some(Step::Gather(_)));
+        let mut marks = self.steps.iter_mut().filter_map(|step| match step {
+            Step::Copy { inline, .. } => Some(inline),
+            _ => None,
+        });
+        if let Some(inline) = if gathers { marks.next_back() } else { marks.next() } {
+            *inline = true;
         }
-        let layout = StagingLayout::new(geometry.by_slot.as_ref()?, geometry.pairs_of(layers))?;
-        let runs = slots.chunk_by(|slot, next| slot + 1 == *next).count();
-        let copies: usize = layout.copied().map(|(strip, _)| if strip.is_gapless() { runs } else { slots.len() }).sum();
-        let bytes = layout.copied().map(|(strip, _)| strip.width).sum::<u64>() * slots.len() as u64;
-        if bytes < MIB || bytes / (copies as u64) < 128 << 10 || !are_distinct(slots) {
-            return None;
-        }
-        // The first chunks are small, so that the copy engine starts early.
-        let (mut steps, mut start, mut size) = (Vec::new(), 0, layout.capacity.div_ceil(16));
-        while start < slots.len() {
-            let positions = start..slots.len().min(start + size);
-            (start, size) = (positions.end, layout.capacity.min(size + size.div_ceil(2)));
-            let chunk = Chunk { pairs: layout.pairs.clone(), positions, layout: Some(0) };
-            steps.extend([Step::Gather(chunk.clone()), Step::Copy(chunk)]);
-        }
-        steps.push(Step::Signal(layers.clone()));
-        Some(Self { steps, layouts: vec![layout] })
     }
 }
 
-/// The drivers leave it undefined what overlapping copies in one batch do.
-fn are_distinct(slots: &[i64]) -> bool {
-    let mut runs: Vec<_> = slots.chunk_by(|slot, next| slot + 1 == *next).collect();
-    runs.sort_unstable_by_key(|run| run[0]);
-    runs.windows(2).all(|pair| pair[0][0] + pair[0].len() as i64 <= pair[1][0])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::are_distinct;
-
-    #[test]
-    fn a_slot_in_two_runs_is_found() {
-        assert!(are_distinct(&[4, 5, 6, 1, 2, 3, 9]));
-        assert!(!are_distinct(&[4, 5, 6, 2, 3, 4]));
-        assert!(!are_distinct(&[7, 7]));
-    }
+/// Cuts whole units of `unit` positions into as few chunks of at most `capacity` units as will do, all much alike.
+fn evenly(positions: &Range<usize>, unit: usize, capacity: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (start, units) = (positions.start, positions.len() / unit);
+    let chunks = units.div_ceil(capacity);
+    let edge = move |n: usize| start + units * n / chunks * unit;
+    (0..chunks).map(move |n| edge(n)..edge(n + 1))
 }

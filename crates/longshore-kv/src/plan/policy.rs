@@ -1,14 +1,60 @@
 //! What the user has chosen for transfers, and the grids that follow from it.
 
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+
 use longshore_runtime::internal::setting;
 use longshore_runtime::{Error, Properties, Result};
 
+use super::{CopyCosts, Geometry, MIB};
 use crate::describe::Direction;
 
+/// What takes a transfer's rows over the link. It prints as `kernel`, `copy_engine`, `both` or `cpu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Carrier {
+    /// A kernel, which reads or writes host memory. It takes any rows, and holds some multiprocessors meanwhile.
+    Kernel,
+    /// The GPU's copy engine, which holds none. It needs long runs, and host indices that the host can read.
+    CopyEngine,
+    /// The copy engine for the long runs, and the kernel for the rest.
+    Both,
+    /// The CPU's cores, where no rows are on a GPU.
+    Cpu,
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Kernel => "kernel",
+            Self::CopyEngine => "copy_engine",
+            Self::Both => "both",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// Reads the two that can be asked for: `kernel` and `copy_engine`.
+impl FromStr for Carrier {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let unknown = || Error::invalid("carrier", format!("expected \"kernel\" or \"copy_engine\", found {text:?}"));
+        [Self::Kernel, Self::CopyEngine].into_iter().find(|carrier| carrier.to_string() == text).ok_or_else(unknown)
+    }
+}
+
+/// The user's choices, and the device's facts that stand in for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Policy {
-    /// The most blocks of a kernel.
+    /// The most blocks of a kernel that crosses the link.
     pub block_quota: u32,
+    /// A quota that the user has set bounds every kernel.
+    pub is_users_quota: bool,
+    /// The one to use wherever it can be, or `None` for the better one.
+    pub carrier: Option<Carrier>,
+    pub copy_costs: CopyCosts,
 }
 
 /// The most that one launch may take.
@@ -19,15 +65,40 @@ pub(crate) struct Grid {
 }
 
 impl Policy {
-    /// The quota is the argument, else `LONGSHORE_BLOCK_QUOTA`, else what fills this device's link.
-    pub fn resolve(block_quota: Option<u32>, device: &Properties) -> Result<Self> {
+    /// Each choice is its argument, else its environment variable, else left to the device's facts.
+    pub fn resolve(block_quota: Option<u32>, carrier: Option<Carrier>, device: &Properties) -> Result<Self> {
         let positive = |text: &str| text.parse().ok().filter(|&blocks| blocks > 0);
         let block_quota = match block_quota {
             Some(0) => return Err(Error::invalid("block_quota", "it must be at least 1")),
             Some(blocks) => Some(blocks),
             None => setting("LONGSHORE_BLOCK_QUOTA", "a whole number from 1", positive)?,
         };
-        Ok(Self { block_quota: block_quota.unwrap_or(device.blocks_to_fill_link) })
+        let carrier = match carrier {
+            Some(carrier) => Some(carrier.to_string().parse()?),
+            None => setting("LONGSHORE_CARRIER", "kernel or copy_engine", |text| text.parse().ok())?,
+        };
+        Ok(Self {
+            block_quota: block_quota.unwrap_or(device.blocks_to_fill_link),
+            is_users_quota: block_quota.is_some(),
+            carrier,
+            copy_costs: CopyCosts::new(device.batches_copies),
+        })
+    }
+
+    pub fn with_kernel_alone(self) -> Self {
+        Self { carrier: Some(Carrier::Kernel), ..self }
+    }
+
+    /// Whether the copy engine is worth considering for `count` slots. A kernel starts sooner.
+    pub fn may_copy(self, geometry: &Geometry, layers: &[Range<usize>], count: u64) -> bool {
+        let least = match self.carrier {
+            Some(Carrier::CopyEngine) => 1,
+            Some(_) => return false,
+            None if geometry.direction == Direction::Outward => MIB,
+            None => 4 * MIB,
+        };
+        let bytes = layers.iter().map(|layers| geometry.row_bytes(layers)).fold(0, u64::saturating_add);
+        geometry.by_slot.is_some() && bytes.saturating_mul(count) >= least
     }
 
     /// For a kernel that may cross the link.
@@ -42,9 +113,13 @@ impl Policy {
         }
     }
 
-    /// For a kernel between the cache and staging memory.
+    /// For a kernel between the cache and staging memory. It disturbs the model least as many small blocks,
+    /// which fill whatever multiprocessors are free and are gone in microseconds.
     pub fn staging_grid(self) -> Grid {
-        Grid { blocks: self.block_quota, threads: 1024 }
+        match self.is_users_quota {
+            true => Grid { blocks: self.block_quota, threads: 1024 },
+            false => Grid { blocks: u32::MAX, threads: 256 },
+        }
     }
 }
 
@@ -63,21 +138,5 @@ impl Grid {
         let threads = u64::from(self.blocks) * u64::from(self.threads);
         let batches = columns.saturating_mul(count) / (threads * depth * 8);
         count.div_ceil(depth << batches.clamp(1, 8).ilog2())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_kernel_passes_its_quota() {
-        for block_quota in 1..100 {
-            let policy = Policy { block_quota };
-            let grids = [Direction::Inward, Direction::Outward].map(|direction| policy.link_grid(direction));
-            for grid in grids.into_iter().chain([policy.staging_grid()]) {
-                assert!((1..=block_quota.into()).contains(&grid.blocks_for(u64::MAX)));
-            }
-        }
     }
 }

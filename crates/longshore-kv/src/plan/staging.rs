@@ -1,7 +1,7 @@
 //! Where rows lie in staging memory, on the GPU between a kernel and the copy engine.
 //!
 //! It mirrors the host. Strips that lie side by side there are joined, so that one copy carries them all.
-//! The joined strips follow each other, each with the chunk's slots in order.
+//! The joined strips follow each other, each with the chunk's units in order.
 
 use std::ops::Range;
 
@@ -11,13 +11,13 @@ use super::MIB;
 use super::geometry::View;
 use crate::describe::{Place, Strip};
 
-/// A chunk fills one buffer at most.
-pub(crate) const STAGING_BUFFER_BYTES: u64 = 32 * MIB;
+/// The most in one chunk. The model's own copies wait for one chunk at most, which is a quarter of a millisecond.
+pub(crate) const STAGING_BUFFER_BYTES: u64 = 12 * MIB;
 
 /// A strip is as far into such a line in staging memory as on the host, and so as well aligned.
 const LINE: u64 = 256;
 
-/// A strip's place in a staging buffer: of the chunk's first slot, and from each slot to the next.
+/// A strip's place in a staging buffer: of the chunk's first unit, and from each unit to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct StagedPlace {
@@ -28,7 +28,8 @@ pub(crate) struct StagedPlace {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct StagingLayout {
     pub pairs: Range<usize>,
-    /// The most slots in a chunk.
+    pub unit_slots: usize,
+    /// The most units in a chunk.
     pub capacity: usize,
     joined: Vec<(Strip, StagedPlace)>,
     /// Of each of the pairs' own strips, from the one numbered `first_strip`.
@@ -39,13 +40,24 @@ pub(crate) struct StagingLayout {
 }
 
 impl StagingLayout {
-    /// `None` if not one slot of these pairs fits.
-    pub(super) fn new(view: &View, pairs: Range<usize>) -> Option<Self> {
+    /// Adds a layout for these pairs, or several where they do not fit together. `None` if one alone does not.
+    pub(super) fn cover(view: &View, pairs: Range<usize>, layouts: &mut Vec<Self>) -> Option<()> {
+        if let Some(layout) = Self::new(view, pairs.clone()) {
+            layouts.push(layout);
+            return Some(());
+        }
+        let middle = (pairs.len() > 1).then(|| pairs.start.midpoint(pairs.end))?;
+        Self::cover(view, pairs.start..middle, layouts)?;
+        Self::cover(view, middle..pairs.end, layouts)
+    }
+
+    /// `None` if not one unit of these pairs fits.
+    fn new(view: &View, pairs: Range<usize>) -> Option<Self> {
         let own = view.starts[pairs.start]..view.starts[pairs.end];
         let Joined { strips, holders, has_padding } = Joined::new(view, own.clone());
         let pitch = |strip: &Strip| if strip.is_gapless() { strip.width } else { strip.width.next_multiple_of(16) };
         let room = STAGING_BUFFER_BYTES.checked_sub(LINE * strips.len() as u64)?;
-        let capacity = room.checked_div(strips.iter().map(pitch).sum()).filter(|&slots| slots > 0)?;
+        let capacity = room.checked_div(strips.iter().map(pitch).sum()).filter(|&units| units > 0)?;
 
         let mut end = 0;
         let mut place = |strip: Strip| {
@@ -59,7 +71,8 @@ impl StagingLayout {
             StagedPlace { offset: place.offset + (strip.place.base - whole.place.base) as u32, ..place }
         };
         let places = view.strips[own.clone()].iter().zip(holders).map(within_holder).collect();
-        Some(Self { pairs, capacity: capacity as usize, joined, places, first_strip: own.start, has_padding })
+        let (unit_slots, capacity, first_strip) = (view.unit_slots, capacity as usize, own.start);
+        Some(Self { pairs, unit_slots, capacity, joined, places, first_strip, has_padding })
     }
 
     /// The joined strips that the copy engine carries.

@@ -25,50 +25,91 @@ use crate::transfer::{Transfer, Watchlist};
 /// load's stream wait for the save that it reads. Dropping the pool waits for its GPU.
 pub struct HostPool {
     host_layers: Vec<Vec<Rows>>,
-    policy: Policy,
-    saves: Arc<Route>,
-    loads: Arc<Route>,
+    slots: usize,
+    bytes: usize,
+    saves: Way,
+    loads: Way,
     watchlist: Watchlist,
 }
 
-/// A pool's side of the cache: for each buffer of each layer, its rows and how they are kept.
+/// One direction's route, ready for its first transfer.
+struct Way {
+    route: Arc<Route>,
+    policy: Policy,
+}
+
+/// A pool's side of the cache.
 struct Host {
-    layers: Vec<Vec<(Rows, Codecs)>>,
+    /// For each buffer of each layer: its rows, and how they are kept.
+    buffers: Vec<(Rows, Codecs)>,
+    bytes: usize,
     /// Whether the bytes between the rows may be overwritten.
     owns_padding: bool,
 }
 
-impl HostPool {
-    /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths.
-    pub fn new(layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
-        let device = device_of(layers.iter().flat_map(AsRef::as_ref));
-        let policy = Policy::resolve(options.block_quota, device.properties())?;
-        for (name, value) in [("slots", options.slots), ("page_slots", options.page_slots)] {
-            if value == 0 {
-                return Err(Error::invalid(name, "it must be at least 1"));
-            }
+impl Host {
+    fn allocate(device: Device, layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
+        if options.slots == 0 {
+            return Err(Error::invalid("slots", "it must be at least 1"));
         }
-        check_cache(device, layers)?;
-
         let format = options.format(layers);
-        let arrangement = Arrangement::of(&format);
-        let Arrangement { places, bytes } =
-            arrangement.ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
+        let Arrangement { places, bytes } = Arrangement::of(&format)
+            .ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
         let memory = options.memory(device, &format, bytes)?;
-        let mut places = places.into_iter().map(|(place, codecs)| Ok((Rows::new(memory.clone(), place)?, codecs)));
-        let host =
-            format.layers.iter().map(|layer| places.by_ref().take(layer.len()).collect()).collect::<Result<_>>()?;
-
-        let mut pool =
-            Self::bind(device, layers, Host { layers: host, owns_padding: true }, policy, options.page_slots)?;
-        if options.code != Code::Plain {
-            pool.host_layers.iter_mut().for_each(Vec::clear);
-        }
-        Ok(pool)
+        let buffers = places.into_iter().map(|(place, codecs)| Ok((Rows::new(memory.clone(), place)?, codecs)));
+        Ok(Self { buffers: buffers.collect::<Result<_>>()?, bytes, owns_padding: true })
     }
 
-    /// A pool for the cache `layers` whose slots are `host_layers`, which has the same shape. No byte
-    /// between their rows is ever written.
+    fn borrow(layers: &[impl AsRef<[Rows]>], host_layers: &[Vec<Rows>], slots: usize) -> Result<Self> {
+        if !layers.iter().map(|layer| layer.as_ref().len()).eq(host_layers.iter().map(Vec::len)) {
+            return Err(Error::invalid("host_layers", "it does not have one set of rows for each buffer of layers"));
+        }
+        let buffers = host_layers.iter().flatten();
+        let bytes = buffers.clone().map(|rows| rows.row_bytes().saturating_mul(slots)).fold(0, usize::saturating_add);
+        Ok(Self { buffers: buffers.map(|rows| (rows.clone(), Codecs::plain())).collect(), bytes, owns_padding: false })
+    }
+}
+
+impl HostPool {
+    /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths.
+    ///
+    /// It takes now all the GPU memory that its transfers will need, but for their indices.
+    pub fn new(layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
+        let device = device_of(layers.iter().flat_map(AsRef::as_ref));
+        let policy = Policy::resolve(options.block_quota, options.carrier, device.properties())?;
+        options.check()?;
+        check_cache(device, layers)?;
+        let host = match &options.host_layers {
+            Some(host_layers) => Host::borrow(layers, host_layers, options.slots),
+            None => Host::allocate(device, layers, options),
+        }?;
+
+        let (mut saves, mut loads, mut host_layers) = (Vec::new(), Vec::new(), vec![Vec::new(); layers.len()]);
+        for ((layer, name, cache), (rows, codecs)) in named(layers).zip(&host.buffers) {
+            let (host_name, Codecs { saver, loader }) = (format!("host_{name}"), codecs.clone());
+            let names = Sides { dst: host_name.clone(), src: name.clone() };
+            saves.push(Pair { layer, rows: Sides { dst: rows, src: cache }, names, codec: saver });
+            let names = Sides { dst: name, src: host_name };
+            loads.push(Pair { layer, rows: Sides { dst: cache, src: rows }, names, codec: loader });
+            host_layers[layer].extend((options.code == Code::Plain).then(|| rows.clone()));
+        }
+        let route = |pairs: &[Pair<'_>], dst, src| {
+            Route::new(device, layers.len(), pairs, Sides { dst, src }, host.owns_padding)
+        };
+        let saves = route(&saves, "host_indices", "device_indices")?;
+        let loads = route(&loads, "device_indices", "host_indices")?;
+        let [load_policy, save_policy] = dispatch::prepare([&loads, &saves], policy)?;
+        Ok(Self {
+            host_layers,
+            slots: options.slots,
+            bytes: host.bytes,
+            saves: Way { route: Arc::new(saves), policy: save_policy },
+            loads: Way { route: Arc::new(loads), policy: load_policy },
+            watchlist: Watchlist::default(),
+        })
+    }
+
+    /// [`Self::new`] with [`PoolOptions::over`], as the first release spelled it.
     #[doc(hidden)]
     pub fn over(
         layers: &[impl AsRef<[Rows]>],
@@ -76,42 +117,28 @@ impl HostPool {
         page_slots: usize,
         block_quota: Option<u32>,
     ) -> Result<Self> {
-        let device = device_of(layers.iter().flat_map(AsRef::as_ref));
-        let policy = Policy::resolve(block_quota, device.properties())?;
-        check_cache(device, layers)?;
-        if !layers.iter().map(|layer| layer.as_ref().len()).eq(host_layers.iter().map(Vec::len)) {
-            return Err(Error::invalid("host_layers", "it does not have one set of rows for each buffer of layers"));
-        }
-        let plain = |layer: Vec<Rows>| layer.into_iter().map(|rows| (rows, Codecs::plain())).collect();
-        let host = Host { layers: host_layers.into_iter().map(plain).collect(), owns_padding: false };
-        Self::bind(device, layers, host, policy, page_slots)
+        let options = PoolOptions::over(host_layers).page_slots(page_slots);
+        Self::new(layers, &block_quota.into_iter().fold(options, PoolOptions::block_quota))
     }
 
-    /// Makes the routes of saves and of loads, ready for their first transfer.
-    fn bind(
-        device: Device,
-        layers: &[impl AsRef<[Rows]>],
-        host: Host,
-        policy: Policy,
-        page_slots: usize,
-    ) -> Result<Self> {
-        let (mut saves, mut loads) = (Vec::new(), Vec::new());
-        for ((layer, name, cache), (rows, codecs)) in named(layers).zip(host.layers.iter().flatten()) {
-            let (host_name, Codecs { saver, loader }) = (format!("host_{name}"), codecs.clone());
-            let names = Sides { dst: host_name.clone(), src: name.clone() };
-            saves.push(Pair { layer, rows: Sides { dst: rows, src: cache }, names, codec: saver });
-            let names = Sides { dst: name, src: host_name };
-            loads.push(Pair { layer, rows: Sides { dst: cache, src: rows }, names, codec: loader });
+    /// The most slots, in whole pages, that a pool for `layers` can have in `bytes`. Those of `options` are ignored.
+    pub fn slots_for(layers: &[impl AsRef<[Rows]>], bytes: usize, options: &PoolOptions) -> Result<usize> {
+        options.check()?;
+        let (mut format, page_slots) = (options.format(layers), options.page_slots.max(1));
+        if format.buffers().all(|rows| rows.bytes == 0) {
+            return Err(Error::invalid("layers", "their rows have no bytes, so any number of slots fit"));
         }
-        let route = |pairs: &[Pair<'_>], dst, src| {
-            Route::new(device, layers.len(), pairs, Sides { dst, src }, host.owns_padding).map(Arc::new)
-        };
-        let (saves, loads) =
-            (route(&saves, "host_indices", "device_indices")?, route(&loads, "device_indices", "host_indices")?);
-        [&saves, &loads].into_iter().try_for_each(|route| dispatch::prepare(route, page_slots))?;
-        let host_layers =
-            host.layers.into_iter().map(|layer| layer.into_iter().map(|(rows, _)| rows).collect()).collect();
-        Ok(Self { host_layers, policy, saves, loads, watchlist: Watchlist::default() })
+        // A slot takes a byte or more, and a pool grows with its slots.
+        let (mut fitting, mut most) = (0, bytes / page_slots);
+        while fitting < most {
+            let pages = most - (most - fitting) / 2;
+            format.slots = pages * page_slots;
+            match Arrangement::of(&format).is_some_and(|pool| pool.bytes <= bytes) {
+                true => fitting = pages,
+                false => most = pages - 1,
+            }
+        }
+        Ok(fitting * page_slots)
     }
 
     /// Copies slots of every layer from the cache to the pool, in the order of `stream`.
@@ -143,8 +170,9 @@ impl HostPool {
         stream: &Stream,
     ) -> Result<Transfer> {
         let indices = Sides { dst: host_indices.into(), src: device_indices.into() };
-        let call = Call { indices, layers: self.ranges(layers)?, layer_by_layer: false, policy: self.policy, stream };
-        dispatch::start(&self.saves, &call, &self.watchlist)
+        let call =
+            Call { indices, layers: self.ranges(layers)?, layer_by_layer: false, policy: self.saves.policy, stream };
+        dispatch::start(&self.saves.route, &call, &self.watchlist)
     }
 
     /// As [`Self::load`], for some of the layers.
@@ -156,8 +184,9 @@ impl HostPool {
         stream: &Stream,
     ) -> Result<Transfer> {
         let indices = Sides { dst: device_indices.into(), src: host_indices.into() };
-        let call = Call { indices, layers: self.ranges(layers)?, layer_by_layer: true, policy: self.policy, stream };
-        dispatch::start(&self.loads, &call, &self.watchlist)
+        let call =
+            Call { indices, layers: self.ranges(layers)?, layer_by_layer: true, policy: self.loads.policy, stream };
+        dispatch::start(&self.loads.route, &call, &self.watchlist)
     }
 
     /// The pool's contents, in the shape of the cache. They keep the pool's memory alive. A packed
@@ -166,20 +195,30 @@ impl HostPool {
         &self.host_layers
     }
 
+    /// How many slots it has.
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    /// The host memory that it takes. Over the caller's memory, that is the bytes of its rows.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Lets a test read and damage a packed pool.
     #[doc(hidden)]
     pub fn memory(&self) -> Option<&Buffer> {
-        self.loads.buffers.first().map(|pair| &pair.src)
+        self.loads.route.buffers.first().map(|pair| &pair.src)
     }
 
     /// The device that holds the cache.
     pub fn device(&self) -> Device {
-        self.loads.device
+        self.loads.route.device
     }
 
-    /// The most blocks that a transfer's kernel uses.
+    /// The most blocks of a kernel that crosses the link.
     pub fn block_quota(&self) -> u32 {
-        self.policy.block_quota
+        self.loads.policy.block_quota
     }
 
     /// Waits for the GPU, and returns the oldest failure of this pool that nobody has asked about.

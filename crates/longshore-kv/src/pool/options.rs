@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
-use longshore_runtime::{Buffer, Device, Result};
+use longshore_runtime::{Buffer, Device, Error, Result};
 
 use crate::describe::{Code, Format, Layout, Rows};
+use crate::plan::Carrier;
 
 type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 
@@ -15,8 +16,10 @@ type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 pub struct PoolOptions {
     pub(super) slots: usize,
     pub(super) page_slots: usize,
+    pub(super) host_layers: Option<Vec<Vec<Rows>>>,
     layout: Layout,
     pub(super) block_quota: Option<u32>,
+    pub(super) carrier: Option<Carrier>,
     pub(super) code: Code,
     progress: Option<Progress>,
     piece_bytes: usize,
@@ -30,8 +33,10 @@ impl PoolOptions {
         Self {
             slots,
             page_slots: 1,
+            host_layers: None,
             layout: Layout::default(),
             block_quota: None,
+            carrier: None,
             code: Code::Plain,
             progress: None,
             piece_bytes: PIECE_BYTES,
@@ -40,7 +45,17 @@ impl PoolOptions {
         }
     }
 
-    /// Slots usually come in runs of this many. It is a hint: any indices are valid.
+    /// A pool in memory that the caller has laid out, and pinned if the cache is on a GPU. `host_layers` has the
+    /// cache's shape, and no byte between its rows is ever written. It has no layout, packing or name of ours.
+    ///
+    /// Rows that lie side by side travel in one copy only if they are rows of the same [`Rows::buffer`].
+    pub fn over(host_layers: Vec<Vec<Rows>>) -> Self {
+        let slots = host_layers.iter().flatten().map(Rows::slots).min().unwrap_or_default();
+        Self { host_layers: Some(host_layers), ..Self::new(slots) }
+    }
+
+    /// Slots usually come in aligned runs of this many, which [`Layout::PageMajor`] keeps together. Any
+    /// indices are valid.
     pub fn page_slots(self, page_slots: usize) -> Self {
         Self { page_slots, ..self }
     }
@@ -50,10 +65,16 @@ impl PoolOptions {
         Self { layout, ..self }
     }
 
-    /// A transfer's kernel uses at most this many blocks. The default is `LONGSHORE_BLOCK_QUOTA`, or
-    /// else 4 on NVIDIA and 32 on AMD.
+    /// No kernel of a transfer uses more than this many blocks. The default is `LONGSHORE_BLOCK_QUOTA`. With
+    /// neither, a kernel that crosses the link uses 4 on NVIDIA and 32 on AMD, and the others any number.
     pub fn block_quota(self, blocks: u32) -> Self {
         Self { block_quota: Some(blocks), ..self }
+    }
+
+    /// Uses [`Carrier::Kernel`] or [`Carrier::CopyEngine`] wherever it can be used, even where the other is
+    /// faster. The default is `LONGSHORE_CARRIER`. [`Transfer::carrier`](crate::Transfer::carrier) tells what a transfer took.
+    pub fn carrier(self, carrier: Carrier) -> Self {
+        Self { carrier: Some(carrier), ..self }
     }
 
     /// Keeps rows that are [`Rows::holding_bf16`](crate::Rows::holding_bf16) in 12 bits a value, without
@@ -90,9 +111,25 @@ impl PoolOptions {
         Self { piece_bytes, ..self }
     }
 
+    pub(super) fn check(&self) -> Result<()> {
+        let ours = [
+            ("layout", self.layout != Layout::default()),
+            ("packed", self.code != Code::Plain),
+            ("name", self.name.is_some()),
+        ];
+        if let Some((option, _)) = ours.into_iter().find(|&(_, is_set)| is_set && self.host_layers.is_some()) {
+            return Err(Error::invalid(option, "a pool over the caller's memory cannot have it"));
+        }
+        if self.page_slots == 0 && self.host_layers.is_none() {
+            return Err(Error::invalid("page_slots", "it must be at least 1"));
+        }
+        Ok(())
+    }
+
     pub(super) fn format(&self, layers: &[impl AsRef<[Rows]>]) -> Format {
         let layers = Format::describe(layers, |rows| self.code.or_plain_for(rows));
-        Format { slots: self.slots, layout: self.layout, layers, contents: self.contents.clone() }
+        let page_slots = if self.layout == Layout::PageMajor { self.page_slots } else { 1 };
+        Format { slots: self.slots, layout: self.layout, page_slots, layers, contents: self.contents.clone() }
     }
 
     pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize) -> Result<Buffer> {

@@ -3,6 +3,7 @@
 mod table;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use longshore_runtime::internal::pieces;
@@ -10,7 +11,7 @@ use longshore_runtime::{Buffer, Device, Error, MemoryKind, Result};
 use table::{Member, Table};
 
 use crate::codec::Codec;
-use crate::describe::{Code, Direction, Rows, Sides, Strand, strands};
+use crate::describe::{Code, Direction, Rows, Sides, Strand, Strip, strands};
 use crate::error::{ListName, TransferError};
 use crate::plan::{Geometry, PairGeometry};
 
@@ -25,6 +26,8 @@ pub(crate) struct Pair<'a> {
 
 /// What does not change between transfers.
 pub(crate) struct Route {
+    /// No other route has had it.
+    pub number: u64,
     pub device: Device,
     pub table: Table,
     /// The table's copy on the GPU, for a route that is used again and again.
@@ -77,7 +80,17 @@ impl Route {
             }));
         }
         let table = Table::new(device, members, geometry.direction)?;
-        Ok(Self { device, table, resident: OnceLock::new(), geometry, buffers, slots, list_names })
+        static ROUTES: AtomicU64 = AtomicU64::new(0);
+        Ok(Self {
+            number: ROUTES.fetch_add(1, Relaxed),
+            device,
+            table,
+            resident: OnceLock::new(),
+            geometry,
+            buffers,
+            slots,
+            list_names,
+        })
     }
 }
 
@@ -102,7 +115,8 @@ fn geometry(layers: usize, pairs: &[&Pair<'_>], direction: Direction, owns_paddi
         let is_coded = pair.codec.code() != Code::Plain;
         coded_bytes += if is_coded { bytes } else { 0 };
         layer_bytes[pair.layer] = layer_bytes[pair.layer].saturating_add(bytes);
-        PairGeometry { layer: pair.layer, link_bytes: pair.codec.link_bytes(bytes), is_coded, host: strips }
+        let cache = Strip::of(cache, n).filter(|_| !is_coded);
+        PairGeometry { layer: pair.layer, link_bytes: pair.codec.link_bytes(bytes), is_coded, host: strips, cache }
     };
     let pairs = pairs.iter().enumerate().map(&mut describe).collect();
     Geometry::new(direction, layer_bytes, pairs, owns_padding)

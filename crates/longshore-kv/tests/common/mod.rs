@@ -1,12 +1,22 @@
 //! Buffers with a shadow on the host, which plain indexing keeps up to date.
 
-#![allow(dead_code)] // Each test file uses its own part.
+#![allow(dead_code, unused_imports)] // Each test file uses its own part.
+
+mod rig;
 
 use fastrand::Rng;
-use longshore_kv::{Indices, RowLayout, Rows};
+use longshore_kv::{Carrier, Indices, Layout, PoolOptions, RowLayout, Rows};
 use longshore_runtime::internal::registered;
 use longshore_runtime::{Buffer, Stream};
 use longshore_testing::on_device;
+pub use rig::Rig;
+
+pub const LAYOUTS: [Layout; 3] = [Layout::PageFirst, Layout::LayerFirst, Layout::PageMajor];
+
+/// A test's transfers are small, so unless it is asked for, the copy engine would hardly see one.
+pub fn any_carrier(options: PoolOptions, random: &mut Rng) -> PoolOptions {
+    options.carrier([Carrier::Kernel, Carrier::CopyEngine, Carrier::CopyEngine][random.usize(..3)])
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Memory {
@@ -143,10 +153,10 @@ pub fn any_form<'a>(stream: &Stream, slots: &'a [i64], random: &mut Rng) -> Indi
     let gap = [1, 31][random.usize(..2)];
     let backward: Vec<i32> = narrow.iter().rev().flat_map(|&slot| [&[slot][..], &vec![-1; gap]].concat()).collect();
     let holding = |bytes| memory.holding(stream, bytes);
-    match random.usize(..4) {
-        0 => slots.into(),
-        1 => Indices::in_buffer::<i64>(holding(bytemuck::cast_slice(slots))).unwrap(),
-        2 => Indices::in_buffer::<i32>(holding(bytemuck::cast_slice(&narrow))).unwrap(),
+    match random.usize(..6) {
+        0..3 => slots.into(),
+        3 => Indices::in_buffer::<i64>(holding(bytemuck::cast_slice(slots))).unwrap(),
+        4 => Indices::in_buffer::<i32>(holding(bytemuck::cast_slice(&narrow))).unwrap(),
         _ => Indices::strided::<i32>(
             holding(bytemuck::cast_slice(&backward)),
             slots.len().saturating_sub(1) * 4 * (gap + 1),

@@ -37,6 +37,11 @@ impl Device {
     }
 }
 
+/// As [`Device::allocate`], but it frees nothing first, and so waits only if memory has run out.
+pub fn allocate_without_waiting(device: Device, len: usize) -> Result<Buffer> {
+    allocate(device, Request::Device, len)
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Request {
     Device,

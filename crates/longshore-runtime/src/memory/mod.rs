@@ -9,6 +9,7 @@ mod scratch;
 mod segment;
 mod shared;
 
+pub use allocate::allocate_without_waiting;
 pub use buffer::{Buffer, Piece, pieces};
 pub use mapping::available_bytes;
 pub(crate) use mapping::total_bytes;

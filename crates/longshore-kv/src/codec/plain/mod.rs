@@ -59,7 +59,7 @@ impl Codec for Plain {
         if let Some(staged) = launch.staged {
             task.step = task.count.div_ceil(DEPTH as u32);
             task.items = columns * u64::from(task.step);
-            let (first_strip, unit_slots) = (staged.layout.first_strip as u32, 1);
+            let (first_strip, unit_slots) = (staged.layout.first_strip as u32, staged.layout.unit_slots as u32);
             let staging = Staging { memory: staged.memory, places: staged.places, first_strip, unit_slots };
             // SAFETY: the kernel checks each index of the cache, and the caller vouches for the rest.
             return unsafe { STAGE_ROWS.launch(stream, variant, staged.grid, task.items, &Args { task, staging }) };

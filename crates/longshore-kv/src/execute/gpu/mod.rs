@@ -1,36 +1,40 @@
 //! Queueing a plan's steps on a GPU.
 
 mod engine;
+mod reorder;
 mod tables;
 
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
 pub(crate) use engine::CopyEngine;
-use longshore_runtime::internal::{CopyBatch, CopyRange, release_finished};
-use longshore_runtime::{Buffer, EventOptions, Result, Scope, Stream};
+use engine::released;
+use longshore_runtime::internal::{CopyBatch, CopyRange, Repeat};
+use longshore_runtime::{Buffer, Event, Result, Stream};
 use tables::Tables;
 
 use crate::codec::{IndexList, Launch, Staged, Task, Variant};
-use crate::describe::{Resolved, Sides};
-use crate::plan::{Chunk, Plan, Policy, Spot, Step};
+use crate::describe::{Direction, Resolved, Sides};
+use crate::plan::{Chunk, Copy, Plan, Policy, Spot, Step};
 use crate::route::Route;
 use crate::transfer::{Overflow, Queued};
 
-/// Does now, and waits for, all that a route's first transfer would otherwise do, since loading a kernel or
-/// taking memory can stall a busy GPU.
-pub(crate) fn prepare(route: &Route, may_stage: bool) -> Result<()> {
+/// A batch starts only once the driver has read all of it, so a transfer's first copies go in batches of this many.
+const FIRST_BATCHES: usize = 32;
+
+/// Puts the route's table on the GPU for good, and loads its kernels: those for staging memory too, if `stages`.
+/// Doing either during a transfer could stall a busy GPU.
+pub(crate) fn prepare(route: &Route, stages: bool) -> Result<()> {
     let bytes = route.table.bytes();
     let resident = route.device.allocate(bytes.len())?;
     Stream::new(route.device)?.write(&resident, &bytes)?;
     route.resident.get_or_init(|| resident);
-    let ways = std::iter::once(None).chain(may_stage.then_some(Some(route.geometry.direction)));
-    for staged in ways {
+    for staged in std::iter::once(None).chain(stages.then_some(Some(route.geometry.direction))) {
         for class in &route.table.classes {
             class.codec.load_kernels(route.device, Variant { staged, ..class.variant })?;
         }
     }
-    Ok(())
+    if stages { reorder::load_kernel(route.device) } else { Ok(()) }
 }
 
 /// Returns without waiting.
@@ -42,24 +46,25 @@ pub(crate) unsafe fn run(
     route: &Arc<Route>,
     plan: &Plan,
     policy: Policy,
-    indices: &Sides<Resolved>,
+    mut indices: Sides<Resolved>,
     engine: Option<&mut CopyEngine>,
     stream: &Stream,
 ) -> Result<Queued> {
-    let (held, tallies) = (Vec::new(), Vec::new());
+    if let Some(order) = &plan.order {
+        [&mut indices.dst, &mut indices.src].into_iter().for_each(|list| list.reorder_on_host(order));
+    }
+    let (indices, held, tallies) = (&indices, Vec::new(), Vec::new());
     let mut job = Job { route, plan, policy, indices, engine, stream, tables: None, held, tallies };
     // SAFETY: the caller's conditions are the same, and all that the job uses is held below.
     let queued = unsafe { job.queue() };
-    if let (Err(_), Some(engine)) = (&queued, &mut job.engine) {
-        engine.recover(stream)?;
-    }
-    let held = (route.clone(), job.held, job.tallies);
+    let (engine, held) = (job.engine.take(), (route.clone(), job.held, job.tallies));
     match &queued {
-        Ok(queued) => queued.end.hold(held),
-        Err(_) => stream.hold(held)?,
+        Ok(queued) => {
+            engine.into_iter().for_each(|engine| engine.note_transfer(stream, queued.end.clone()));
+            queued.end.hold(held);
+        }
+        Err(_) => engine.map_or(Ok(()), |engine| engine.recover(stream)).and(stream.hold(held))?,
     }
-    // Last, while the GPU is already at work.
-    release_finished(route.device);
     queued
 }
 
@@ -82,56 +87,77 @@ impl Job<'_> {
     /// As [`run`]; and the job's buffers stay alive until the work ends.
     unsafe fn queue(&mut self) -> Result<Queued> {
         let Self { plan, stream, .. } = *self;
-        // Whoever waits for rows may read them from the host, or with a copy engine.
-        let released = EventOptions::default().scope(Scope::System);
-        let start = stream.record_with(EventOptions::default().timed())?;
-        let mut arrivals = Vec::new();
+        let start = stream.record_with(released().timed())?;
+        let (mut arrivals, mut is_first_copy) = (Vec::new(), true);
         for (n, step) in plan.steps.iter().enumerate() {
             // SAFETY: the caller vouches for each chunk.
             unsafe {
                 match step {
-                    Step::Kernel(chunk) => self.launch(chunk, None)?,
-                    Step::Gather(chunk) => {
-                        let memory = self.engine().next_buffer(stream)?;
-                        self.launch(chunk, Some(memory))?;
+                    Step::Kernel(chunk) => self.launch(chunk)?,
+                    Step::Gather(chunk) => self.gather(chunk)?,
+                    Step::Copy { chunk, inline } => {
+                        self.copy(chunk, *inline, std::mem::take(&mut is_first_copy).then_some(&start))?
                     }
-                    Step::Copy(chunk) => self.copy(chunk)?,
+                    Step::Scatter(chunk) => self.scatter(chunk)?,
                     Step::Signal(layers) => {
                         self.engine.iter().try_for_each(|engine| engine.join(stream))?;
-                        let is_last = n + 1 == plan.steps.len();
-                        arrivals.push((
-                            layers.clone(),
-                            stream.record_with(if is_last { released.timed() } else { released })?,
-                        ));
+                        let options = if n + 1 == plan.steps.len() { released().timed() } else { released() };
+                        arrivals.push((layers.clone(), stream.record_with(options)?));
                     }
                 }
             }
         }
-        let end = arrivals.last().map_or_else(|| stream.record_with(released.timed()), |(_, last)| Ok(last.clone()))?;
+        let end =
+            arrivals.last().map_or_else(|| stream.record_with(released().timed()), |(_, last)| Ok(last.clone()))?;
         let faults = self.tables.as_ref().and_then(|tables| tables.faults.clone());
-        Ok(Queued { start, arrivals, end, faults, overflow: Overflow::Tallied(self.tallies.clone()) })
+        let (overflow, carrier) = (Overflow::Tallied(self.tallies.clone()), plan.carrier());
+        Ok(Queued { start, arrivals, end, faults, overflow, carrier })
     }
 
     fn engine(&mut self) -> &mut CopyEngine {
         self.engine.as_mut().expect("a plan that copies comes with the copy engine")
     }
 
-    /// Has a kernel move a chunk: all the way, or to or from the `staging` buffer at that address.
+    /// # Safety
+    /// As [`Self::queue`].
+    unsafe fn gather(&mut self, chunk: &Chunk) -> Result<()> {
+        let Self { route, plan, stream, .. } = *self;
+        let padded = chunk.layout.map(|n| &plan.layouts[n]).filter(|layout| layout.has_padding);
+        self.engine().take_buffer(stream)?;
+        self.engine()
+            .clear_padding(stream, padded.map(|layout| (route.number, layout.pairs.clone(), layout.unit_slots)))?;
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.launch(chunk) }
+    }
+
+    /// # Safety
+    /// As [`Self::queue`].
+    unsafe fn scatter(&mut self, chunk: &Chunk) -> Result<()> {
+        let stream = self.stream;
+        self.engine().join(stream)?;
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.launch(chunk) }?;
+        stream.record_with(released()).map(|free| self.engine().release_buffer(free))
+    }
+
+    /// Has a kernel move a chunk: all the way or, if it has a layout, to or from the staging buffer in use.
     ///
     /// # Safety
     /// As [`Self::queue`].
-    unsafe fn launch(&mut self, chunk: &Chunk, staging: Option<u64>) -> Result<()> {
-        let Self { route, plan, policy, stream, .. } = *self;
+    unsafe fn launch(&mut self, chunk: &Chunk) -> Result<()> {
+        let Self { route, plan, policy, indices, stream, .. } = *self;
+        let (direction, staging) = (route.geometry.direction, chunk.layout.map(|_| self.engine().buffer().address()));
+        let grid = policy.link_grid(direction);
         let tables = match &mut self.tables {
             Some(tables) => tables,
             // SAFETY: what it adds to `held` is kept alive.
-            none => none.insert(unsafe { Tables::send(route, plan, self.indices, stream, &mut self.held) }?),
+            none => none.insert(unsafe { Tables::send(route, plan, indices, grid, stream, &mut self.held) }?),
         };
         let skip = |list: IndexList| IndexList {
             first: list.first.wrapping_add_signed(list.stride * chunk.positions.start as i64),
             ..list
         };
-        let (Sides { dst, src }, direction) = (tables.lists.map(skip), route.geometry.direction);
+        let Sides { dst, src } = tables.lists.map(skip);
         let staged = staging.zip(chunk.layout).map(|(memory, n)| Staged {
             layout: &plan.layouts[n],
             memory,
@@ -162,7 +188,7 @@ impl Job<'_> {
                 first,
                 variant: Variant { staged: staged.map(|_| direction), ..class.variant },
                 interleaved: class.interleaved,
-                grid: policy.link_grid(direction),
+                grid,
                 staged,
                 tallies: &mut self.tallies,
             };
@@ -173,20 +199,61 @@ impl Job<'_> {
         Ok(())
     }
 
+    /// The transfer's first copy is given its `start`; the others follow that one.
+    ///
     /// # Safety
     /// As [`Self::queue`].
-    unsafe fn copy(&mut self, chunk: &Chunk) -> Result<()> {
-        let Self { route, plan, indices, stream, .. } = *self;
-        let (Some(layout), Some(slots)) = (chunk.layout, indices.dst.on_host()) else { return Ok(()) };
-        self.engine().drain(stream, |batch: &mut CopyBatch<'_>, staging| {
-            for copy in plan.layouts[layout].copies(&slots[chunk.positions.clone()]) {
-                let Spot { buffer, address } = copy.host;
-                let host = buffer.map_or(staging, |pair| &route.buffers[pair].dst);
-                let (dst, src) = ((address - host.address()) as usize, copy.gpu.address as usize);
-                batch.add(host, staging, CopyRange { dst, src, len: copy.len as usize })?;
-            }
+    unsafe fn copy(&mut self, chunk: &Chunk, inline: bool, start: Option<&Event>) -> Result<()> {
+        let Self { route, plan, policy, indices, stream, .. } = *self;
+        let (engine, direction) = (self.engine(), route.geometry.direction);
+        let (drains, fills) = match chunk.layout {
+            Some(_) => (direction == Direction::Outward, direction != Direction::Outward),
+            None => (false, false),
+        };
+        // Behind an earlier transfer the copy would not give way, and a default stream takes no batches.
+        let inline = inline && engine.is_idle() && stream.as_raw() > 1;
+        let lane = if inline { stream.clone() } else { engine.next_stream() };
+        match start {
+            _ if inline => {}
+            _ if drains => lane.wait(&stream.record_with(released())?)?,
+            Some(start) => lane.wait(start)?,
+            None => {}
+        }
+        if fills {
+            engine.take_buffer(&lane)?;
+        }
+        engine.join(&lane)?;
+
+        let copies = plan.copies(&route.geometry, policy.copy_costs, chunk, indices.as_ref().map(Resolved::on_host));
+        for copies in copies.chunks(if start.is_some() { FIRST_BATCHES } else { usize::MAX }) {
+            let mut batch = CopyBatch::new(&lane);
+            copies.iter().try_for_each(|copy| add(&mut batch, copy, route, engine.buffer()))?;
             // SAFETY: staging memory is never freed, and the caller's stream will wait for the copies.
-            unsafe { batch.queue() }
-        })
+            unsafe { batch.queue() }?;
+        }
+
+        let end = lane.record_with(released())?;
+        if drains {
+            engine.release_buffer(end.clone());
+        }
+        engine.note_copy(end);
+        Ok(())
+    }
+}
+
+fn add(batch: &mut CopyBatch<'_>, copy: &Copy, route: &Route, staging: &Buffer) -> Result<()> {
+    let Sides { dst, src } = copy.spots;
+    let buffers = Sides {
+        dst: dst.buffer.map_or(staging, |pair| &route.buffers[pair].dst),
+        src: src.buffer.map_or(staging, |pair| &route.buffers[pair].src),
+    };
+    let offset =
+        |(spot, buffer): (Spot, &Buffer)| (spot.address - spot.buffer.map_or(0, |_| buffer.address())) as usize;
+    let offsets = copy.spots.zip(buffers).map(offset);
+    let first = CopyRange { dst: offsets.dst, src: offsets.src, len: copy.width as usize };
+    let repeat = Repeat { rows: copy.rows as usize, dst_pitch: dst.pitch as usize, src_pitch: src.pitch as usize };
+    match copy.rows {
+        1 => batch.add(buffers.dst, buffers.src, first),
+        _ => batch.add_strided(buffers.dst, buffers.src, first, repeat),
     }
 }

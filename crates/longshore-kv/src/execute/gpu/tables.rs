@@ -4,9 +4,10 @@ use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::{CopyRange, copy_range, pinned_scratch, scratch, upload};
 use longshore_runtime::{Buffer, MemoryKind, Result, Stream};
 
+use super::reorder::reorder;
 use crate::codec::IndexList;
-use crate::describe::{Resolved, Sides, Spacing};
-use crate::plan::Plan;
+use crate::describe::{Direction, Resolved, Sides, Spacing};
+use crate::plan::{Carrier, Grid, Plan};
 use crate::route::Route;
 use crate::transfer::FAULT_WORDS;
 
@@ -52,14 +53,19 @@ impl Tables {
         route: &Route,
         plan: &Plan,
         indices: &Sides<Resolved>,
+        grid: Grid,
         stream: &Stream,
         held: &mut Vec<Buffer>,
     ) -> Result<Self> {
         let mut parcel = Parcel::default();
         let table = route.resident.get().is_none().then(|| parcel.add(&route.table.bytes()));
         let places: Vec<_> = plan.layouts.iter().map(|layout| parcel.add(&layout.places)).collect();
-        let from_host =
-            indices.as_ref().zip(route.slots).map(|(list, slots)| Some(parcel.add_slots(list.on_host()?, slots)));
+        let is_unchecked = indices.as_ref().both().any(|list| list.on_host().is_none());
+        let order = plan.order.as_ref().filter(|_| is_unchecked).map(|order| (parcel.add(order), order.len()));
+        let is_read = route.geometry.direction.sides(reads_host_list(route, plan, is_unchecked), true);
+        let from_host = indices.as_ref().zip(is_read.zip(route.slots));
+        let from_host = from_host
+            .map(|(list, (is_read, slots))| Some(parcel.add_slots(list.on_host().filter(|_| is_read)?, slots)));
 
         let mut start = 0;
         if !parcel.0.is_empty() {
@@ -68,7 +74,6 @@ impl Tables {
             start = on_gpu.address();
             held.extend([on_gpu, pinned]);
         }
-        let is_unchecked = indices.as_ref().both().any(|list| list.on_host().is_none());
         let faults = is_unchecked.then(|| fault_words(stream, held)).transpose()?;
         let first_word = faults.as_ref().map_or(Ok(0), |words| words.address_on(route.device))?;
 
@@ -79,7 +84,11 @@ impl Tables {
                 (Resolved::Queued(buffer, spacing), None) => {
                     // SAFETY: the caller's conditions are the same.
                     let address = unsafe { within_reach(buffer, *spacing, stream, held) }?;
-                    IndexList { fault: first_word + 8 * word as u64, ..index_list(address, *spacing, slots) }
+                    let list =
+                        IndexList { fault: first_word + 8 * word as u64, ..index_list(address, *spacing, slots) };
+                    let Some((order, count)) = order else { return Ok(list) };
+                    // SAFETY: the order is the plan's for this list, and is held.
+                    unsafe { reorder(list, start + order, count, grid, stream, held) }?
                 }
                 (Resolved::Host(_), None) => IndexList::zeroed(),
             })
@@ -87,6 +96,14 @@ impl Tables {
         let table = table.map_or_else(|| route.resident.get().map_or(0, Buffer::address), |offset| start + offset);
         Ok(Self { table, lists, places: places.into_iter().map(|offset| start + offset).collect(), faults })
     }
+}
+
+/// Where the copy engine carries everything, only a code's overflow or a bad index leads a kernel to the host.
+fn reads_host_list(route: &Route, plan: &Plan, is_unchecked: bool) -> bool {
+    let geometry = &route.geometry;
+    plan.carrier() != Carrier::CopyEngine
+        || geometry.is_coded
+        || is_unchecked && geometry.direction == Direction::Outward
 }
 
 fn index_list(address: u64, spacing: Spacing, slots: u64) -> IndexList {
