@@ -118,6 +118,12 @@ def test_memory_that_an_engine_registered_in_pieces_is_copied():
     assert torch.equal(host, cache.cpu()) and torch.equal(back, cache)
 
 
+def test_torch_can_copy_any_part_of_a_large_pool():
+    pool = kv.HostPool(random_cache(1, 1, 1 << 20), slots=600)
+    rows = pool.host_layers[0][250:520].fill_(7)
+    assert (rows.to("cuda") == 7).all()
+
+
 def test_a_bad_index_on_the_gpu_raises_and_the_gpu_stays_usable():
     cache = torch.ones(4, 8, device="cuda")
     pool, good, bad = kv.HostPool([cache], slots=4), torch.tensor([0, 1]), torch.tensor([2, -5], device="cuda")

@@ -50,7 +50,7 @@ pub mod internal {
     pub use crate::copy::{copy_range, fill, upload};
     pub use crate::device::state;
     pub use crate::memory::{
-        PIECE_BYTES, Piece, allocate_without_waiting, available_bytes, pieces, pinned_scratch, registered, scratch,
+        ONE_PIECE, Piece, allocate_without_waiting, available_bytes, pieces, pinned_scratch, registered, scratch,
         shared,
     };
     pub use crate::parallel::parallel;

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{Checksum, checksums, is_hip_5, zeros};
-use longshore_runtime::internal::{pinned_scratch, registered, scratch, shared};
+use longshore_runtime::internal::{pieces, pinned_scratch, registered, scratch, shared};
 use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
 use longshore_testing::{alone, gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
@@ -43,6 +43,16 @@ fn memory_that_is_pinned_in_pieces() {
         let name = format!("pieces {}", std::process::id());
         assert!(rig.fail_each_allocation(gpu, || registered(gpu, "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
         assert!(rig.fail_each_allocation(gpu, || shared(gpu, &name, "", "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+    });
+}
+
+#[test]
+fn large_memory_is_one_registration_unless_the_driver_refuses_that() {
+    on_the_rig(|rig, gpu| {
+        let registrations = || pieces(&gpu.allocate_registered(300 << 20).unwrap(), gpu).unwrap().len();
+        assert_eq!(registrations(), 1);
+        rig.refuse_sizes_from(257 << 20);
+        assert_eq!(registrations(), 2);
     });
 }
 

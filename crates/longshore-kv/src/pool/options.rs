@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use longshore_runtime::internal::{PIECE_BYTES, registered, shared};
+use longshore_runtime::internal::{ONE_PIECE, registered, shared};
 use longshore_runtime::{Buffer, Device, Error, Result};
 
 use crate::describe::{Code, Format, Layout, Rows};
@@ -39,7 +39,7 @@ impl PoolOptions {
             carrier: None,
             code: Code::Plain,
             progress: None,
-            piece_bytes: PIECE_BYTES,
+            piece_bytes: ONE_PIECE,
             name: None,
             contents: String::new(),
         }

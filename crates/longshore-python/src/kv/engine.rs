@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use longshore::kv::{self, Rows};
 use longshore::{Buffer, Device};
-use longshore_runtime::internal::{PIECE_BYTES, registered};
+use longshore_runtime::internal::{ONE_PIECE, registered};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -26,7 +26,7 @@ fn allocate_registered(bytes: usize, beside: &Object<'_>, progress: Py<PyAny>) -
     let py = beside.py();
     let device = torch::device_for(py, [&Array::new(&"beside", beside)?], None)?;
     let progress = Progress::new(progress);
-    let memory = py.detach(|| registered(device, "bytes", bytes, PIECE_BYTES, &|ready| progress.report(ready, bytes)));
+    let memory = py.detach(|| registered(device, "bytes", bytes, ONE_PIECE, &|ready| progress.report(ready, bytes)));
     progress.finish(memory.or_raise().map(PoolMemory::new))
 }
 

@@ -14,6 +14,6 @@ pub use buffer::{Buffer, Piece, pieces};
 pub use mapping::available_bytes;
 pub(crate) use mapping::total_bytes;
 pub use pointer::Pointer;
-pub use register::{PIECE_BYTES, registered};
+pub use register::{ONE_PIECE, registered};
 pub use scratch::{pinned_scratch, scratch};
 pub use shared::shared;

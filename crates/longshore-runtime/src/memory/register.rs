@@ -1,4 +1,4 @@
-//! Large pinned memory: mapped by us, faulted in by many threads, and registered piece by piece.
+//! Large pinned memory: mapped by us, faulted in by many threads, and registered.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -10,19 +10,23 @@ use super::{Buffer, Piece};
 use crate::parallel::parallel;
 use crate::{Device, MemoryKind, Result, retire};
 
-/// Drivers have refused single registrations of some gigabytes; small pieces also spread over threads.
-pub const PIECE_BYTES: usize = 256 << 20;
+/// The `piece_bytes` of memory that is registered whole. No copy may span two registrations, and other
+/// libraries that copy from our memory cannot know where they end.
+pub const ONE_PIECE: usize = usize::MAX / 2;
+
+/// What one thread faults in at a time; and the pieces where a driver refuses the whole, as some have.
+const STEP_BYTES: usize = 256 << 20;
 
 impl Device {
     /// `len` zeroed bytes of pinned host memory on this GPU's NUMA node. For gigabytes it is much
     /// faster than [`Self::allocate_pinned`], and it is always coherent.
     pub fn allocate_registered(self, len: usize) -> Result<Buffer> {
-        registered(self, "len", len, PIECE_BYTES, &|_| ())
+        registered(self, "len", len, ONE_PIECE, &|_| ())
     }
 }
 
-/// As [`Device::allocate_registered`]. `argument` is blamed if there is too little memory, and
-/// `progress` hears the bytes that are ready so far, from any thread.
+/// As [`Device::allocate_registered`]. `argument` is blamed if there is too little memory, `piece_bytes`
+/// is the most in one registration, and `progress` hears the bytes that are ready so far, from any thread.
 pub fn registered(
     device: Device,
     argument: &str,
@@ -60,21 +64,40 @@ pub(super) fn pin(
         pages.keep_from_children();
     }
     let (start, len, piece_bytes) = (pages.address as u64, pages.len, whole_pages(piece_bytes));
-    let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(memory)) };
     let ready = AtomicUsize::new(0);
-    let pin_piece = |n: usize| {
-        let (address, bytes) = (start + (n * piece_bytes) as u64, piece_bytes.min(len - n * piece_bytes));
+    each_part(start, len, piece_bytes.min(STEP_BYTES), |address, bytes| {
         (address..address + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
-        let piece = owner.register(address, bytes)?;
-        progress(ready.fetch_add(bytes, Relaxed) + bytes);
-        Ok(piece)
-    };
-    let pieces = match len.div_ceil(piece_bytes) {
-        1 => vec![pin_piece(0)?],
-        count => parallel(|| (0..count).into_par_iter().map(pin_piece).collect::<Result<_>>())??,
-    };
+        // The last word is said once all is registered.
+        Some(ready.fetch_add(bytes, Relaxed) + bytes).filter(|&ready| ready < len).into_iter().for_each(progress);
+        Ok(())
+    })?;
+
+    let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(memory)) };
+    let register = |piece_bytes| each_part(start, len, piece_bytes, |address, bytes| owner.register(address, bytes));
+    let pieces = match register(piece_bytes) {
+        Err(cause) if piece_bytes >= len && len > STEP_BYTES => {
+            tracing::warn!("pinning {len} bytes in pieces, across which other libraries cannot copy: {cause}");
+            register(STEP_BYTES)
+        }
+        pieces => pieces,
+    }?;
+    progress(len);
     let kind = if device.is_cpu() { MemoryKind::Host } else { MemoryKind::Pinned };
     Ok(Buffer::new(device, kind, start, len, pieces, owner))
+}
+
+/// Gives `work` the address and length of each part, on many threads if there are many.
+fn each_part<T: Send>(
+    start: u64,
+    len: usize,
+    part: usize,
+    work: impl Fn(u64, usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let work = |n: usize| work(start + (n * part) as u64, part.min(len - n * part));
+    match len.div_ceil(part) {
+        1 => Ok(vec![work(0)?]),
+        count => parallel(|| (0..count).into_par_iter().map(work).collect())?,
+    }
 }
 
 /// Unregisters, and only then lets go of the memory.

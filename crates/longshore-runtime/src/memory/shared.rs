@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::mapping::{Pages, check_fits};
 use super::register::{pin, whole_pages};
 use super::segment::{Registry, Segment};
-use super::{Buffer, PIECE_BYTES};
+use super::{Buffer, ONE_PIECE};
 use crate::kernel::hex;
 use crate::{Device, Error, Result, retire};
 
@@ -43,7 +43,7 @@ impl Device {
     /// What one process's stream has written, another may read once the first has waited for that
     /// stream. Telling it so is up to the callers.
     pub fn open_shared(self, name: &str, len: usize, layout: &str) -> Result<Buffer> {
-        shared(self, name, layout, "len", len, PIECE_BYTES, &|_| ())
+        shared(self, name, layout, "len", len, ONE_PIECE, &|_| ())
     }
 }
 
