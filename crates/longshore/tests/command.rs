@@ -1,20 +1,10 @@
 //! The command, as a user runs it.
 
-use longshore_testing::{devices, longshore_command};
+mod common;
+
+use common::{json, longshore};
+use longshore_testing::devices;
 use serde_json::Value;
-
-/// The exit status, standard output and standard error.
-fn longshore(words: &[&str]) -> (i32, String, String) {
-    let output = longshore_command(env!("CARGO_BIN_EXE_longshore")).args(words).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
-}
-
-fn json(words: &[&str]) -> Value {
-    let (status, out, error) = longshore(&[words, &["--json"]].concat());
-    assert_eq!(status, 0, "{error}");
-    serde_json::from_str(&out).unwrap()
-}
 
 #[test]
 fn info_lists_the_devices_and_says_how_to_get_what_is_missing() {

@@ -1,15 +1,14 @@
-//! The shapes of the caches that are timed.
+//! The caches that are timed.
 
 use serde::Deserialize;
 
+use super::shape::{Row, Shape};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Case {
     pub name: String,
-    pub layers: usize,
-    /// Of each buffer in a layer.
-    pub row_bytes: Vec<usize>,
+    pub shape: Shape,
     pub page_tokens: usize,
     pub is_bf16: bool,
 }
@@ -25,12 +24,18 @@ struct Record {
 }
 
 impl Case {
+    /// Named after `stem`, with pages of at least `page_tokens` that hold whole rows.
+    pub fn new(stem: &str, shape: Shape, page_tokens: usize, is_bf16: bool) -> Self {
+        let page_tokens = page_tokens.checked_next_multiple_of(shape.most_tokens_in_a_row()).unwrap_or(usize::MAX);
+        Self { name: format!("{stem}-p{page_tokens}"), shape, page_tokens, is_bf16 }
+    }
+
     /// The fixed workloads with these names, or all of them.
     pub fn built_in(names: &[String]) -> Result<Vec<Self>> {
         let case = |Record { name, layers, buffers_per_layer, row_bytes, page_tokens, dtype }| Self {
             name,
-            layers,
-            row_bytes: vec![row_bytes; buffers_per_layer],
+            shape: Shape::of_layers(vec![vec![Row::per_token(row_bytes); buffers_per_layer]; layers])
+                .expect("cases.csv is within the limits"),
             page_tokens,
             is_bf16: dtype == "bf16",
         };
@@ -44,7 +49,16 @@ impl Case {
         if names.is_empty() { Ok(all) } else { names.iter().map(find).collect() }
     }
 
-    pub fn token_bytes(&self) -> usize {
-        self.layers * self.row_bytes.iter().sum::<usize>()
+    /// Engines move compressed rows, and an indexer's with their scales, only by the page. Then a slot is a page.
+    pub fn slot_tokens(&self) -> usize {
+        if self.shape.rows().any(|row| row.tokens > 1 || row.has_scales()) { self.page_tokens } else { 1 }
+    }
+
+    pub fn page_slots(&self) -> usize {
+        self.page_tokens / self.slot_tokens()
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        self.shape.rows().map(|row| row.bytes_for(self.page_tokens)).fold(0, usize::saturating_add)
     }
 }

@@ -3,37 +3,44 @@
 mod case;
 mod model;
 mod report;
+mod shape;
 mod trial;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::{ArgGroup, Args, ValueEnum};
 
 use crate::kv::Layout;
 use crate::{Device, Result};
 use case::Case;
 use report::Report;
+use shape::Shape;
 use trial::{Trial, link_rates};
 
 const SWEPT_QUOTAS: [u32; 7] = [1, 2, 4, 8, 16, 32, 64];
 
 #[derive(Args, Default)]
+#[command(group = ArgGroup::new("own_cache").args(["model", "shape"]))]
 pub struct Arguments {
     /// Run only this built-in case; may be repeated
-    #[arg(long = "case", value_name = "NAME", conflicts_with = "model")]
+    #[arg(long = "case", value_name = "NAME", conflicts_with = "own_cache")]
     cases: Vec<String>,
     /// Take the cache's shape from a Hugging Face config.json, or from the folder that holds it
     #[arg(long, value_name = "CONFIG")]
     model: Option<PathBuf>,
+    /// State one rank's cache as layers x each buffer's bytes a token: 32x2048+2048. Commas part
+    /// layers that differ, and /N means a row for every N tokens: 21x1024/4+132/4,20x1024/128
+    #[arg(long)]
+    shape: Option<Shape>,
     /// The tensor-parallel ranks that share the model's heads [default: 1]
-    #[arg(long, value_name = "N", requires = "model")]
+    #[arg(long, value_name = "N", requires = "model", conflicts_with = "shape")]
     tp: Option<NonZeroUsize>,
-    /// The type of the model's cache [default: bf16]
-    #[arg(long, value_name = "TYPE", requires = "model")]
+    /// The type of the cache's values [default: bf16]
+    #[arg(long, value_name = "TYPE", requires = "own_cache")]
     kv_dtype: Option<KvDtype>,
-    /// The tokens in one of the model's pages [default: 64]
-    #[arg(long, value_name = "N", requires = "model")]
+    /// The tokens in one of the cache's pages [default: 64]
+    #[arg(long, value_name = "N", requires = "own_cache")]
     page_tokens: Option<NonZeroUsize>,
     /// The tokens to move, of a pool four times as large [default: 8192, or as many as fit]
     #[arg(long, value_name = "N")]
@@ -81,7 +88,6 @@ impl Arguments {
     }
 
     fn cases(&self) -> Result<Vec<Case>> {
-        let Some(path) = &self.model else { return Case::built_in(&self.cases) };
         let dtype = self.kv_dtype.unwrap_or(KvDtype::Bf16);
         let value_bytes = match dtype {
             KvDtype::Fp8 => 1,
@@ -89,6 +95,14 @@ impl Arguments {
             KvDtype::Fp32 => 4,
         };
         let (tp, page_tokens) = (self.tp.map_or(1, NonZeroUsize::get), self.page_tokens.map_or(64, NonZeroUsize::get));
-        Ok(vec![Case { is_bf16: matches!(dtype, KvDtype::Bf16), ..model::case(path, tp, value_bytes, page_tokens)? }])
+        let case = |stem: &str, shape| Case::new(stem, shape, page_tokens, matches!(dtype, KvDtype::Bf16));
+        Ok(match (&self.model, &self.shape) {
+            (Some(path), _) => {
+                let (name, shape) = model::read(path, tp, value_bytes)?;
+                vec![case(&format!("{name}-tp{tp}"), shape)]
+            }
+            (_, Some(shape)) => vec![case("shape", shape.clone())],
+            _ => Case::built_in(&self.cases)?,
+        })
     }
 }

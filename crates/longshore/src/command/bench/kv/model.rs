@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::Case;
+use super::shape::{Row, Shape};
 use crate::{Error, Result};
 
 /// Far above any real file, and far below a model's weights named by mistake.
@@ -22,21 +22,14 @@ const KINDS_WITHOUT_ROWS: [&str; 5] = ["linear_attention", "mamba", "conv", "mlp
 const IRREGULAR: [&str; 6] =
     ["per_layer_config", "global_head_dim", "block_configs", "block_types", "kv_source_layers", "n_recurrent_loops"];
 
-/// One rank's share of the cache.
-pub fn case(path: &Path, tp: usize, value_bytes: usize, page_tokens: usize) -> Result<Case> {
+/// The model's type, and one rank's share of its cache.
+pub fn read(path: &Path, tp: usize, value_bytes: usize) -> Result<(String, Shape)> {
     let file = if path.is_dir() { path.join("config.json") } else { path.into() };
     let read = || {
         let config = Config::parse(&read_text(&file)?)?;
-        let row_bytes = config.row_values(tp)?.iter().map(|values| values * value_bytes).collect();
+        let rows = config.row_values(tp)?.iter().map(|values| Row::per_token(values * value_bytes)).collect();
         let layers = config.attention_layers()?;
-        let kind = config.model_type();
-        Ok(Case {
-            name: format!("{}-tp{tp}-p{page_tokens}", kind.escape_debug()),
-            layers,
-            row_bytes,
-            page_tokens,
-            is_bf16: false,
-        })
+        Ok((config.model_type().escape_debug().to_string(), Shape::of_layers(vec![rows; layers])?))
     };
     read().map_err(|cause: String| Error::invalid(file.display(), cause))
 }
@@ -191,7 +184,8 @@ mod tests {
     fn shape(text: &str, tp: usize) -> Result<(usize, Vec<usize>), String> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), text).unwrap();
-        case(folder.path(), tp, 2, 16).map(|case| (case.layers, case.row_bytes)).map_err(|error| error.to_string())
+        let (_, shape) = read(folder.path(), tp, 2).map_err(|error| error.to_string())?;
+        Ok((shape.layer_count(), shape.groups()[0].rows.iter().map(|row| row.bytes).collect()))
     }
 
     #[test]

@@ -27,7 +27,14 @@ pub struct Rates {
 pub struct Measured {
     case: String,
     layers: usize,
+    /// Of the shape's first group of layers.
     row_bytes: Vec<usize>,
+    /// As `--shape` takes it.
+    shape: String,
+    bytes_per_token: f64,
+    /// Whether `layers` and `row_bytes` say all that `shape` does.
+    #[serde(skip)]
+    is_plain: bool,
     page_tokens: usize,
     tokens: usize,
     block_quota: Option<u32>,
@@ -57,8 +64,20 @@ impl Rates {
 
 impl Measured {
     pub fn new(case: &Case, tokens: usize, block_quota: Option<u32>, rates: Rates, packing_ratio: Option<f64>) -> Self {
-        let Case { name, layers, row_bytes, page_tokens, .. } = case.clone();
-        Self { case: name, layers, row_bytes, page_tokens, tokens, block_quota, rates, packing_ratio }
+        let shape = &case.shape;
+        Self {
+            case: case.name.clone(),
+            layers: shape.layer_count(),
+            row_bytes: shape.groups()[0].rows.iter().map(|row| row.bytes).collect(),
+            shape: shape.to_string(),
+            bytes_per_token: shape.bytes_per_token(),
+            is_plain: shape.groups().len() == 1 && shape.most_tokens_in_a_row() == 1,
+            page_tokens: case.page_tokens,
+            tokens,
+            block_quota,
+            rates,
+            packing_ratio,
+        }
     }
 }
 
@@ -76,13 +95,19 @@ impl fmt::Display for Report {
             "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link{packed}",
             "case"
         )?;
-        for Measured { case, layers, row_bytes, tokens, block_quota, rates, packing_ratio, .. } in &self.results {
+        for Measured { case, layers, row_bytes, is_plain, tokens, block_quota, rates, packing_ratio, .. } in
+            &self.results
+        {
             let rows = row_bytes.iter().map(usize::to_string).collect::<Vec<_>>().join("+");
+            let rows = if *is_plain { &rows } else { "see below" };
             let quota = block_quota.map_or("-".into(), |quota| quota.to_string());
             let Rates { load_gb_per_s: load, save_gb_per_s: save } = rates;
             write!(f, "{case:width$}  {layers:>6}  {rows:>9}  {tokens:>6}  {quota:>5}")?;
             let ratio = packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x"));
             writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
+        }
+        if let Some(Measured { shape, bytes_per_token, .. }) = self.results.iter().find(|result| !result.is_plain) {
+            writeln!(f, "\nThe shape is {shape}: {bytes_per_token} bytes a token.")?;
         }
         if on_cpu && self.quota_was_asked {
             writeln!(f, "\nThe CPU has no block quota.")?;

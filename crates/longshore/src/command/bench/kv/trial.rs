@@ -8,45 +8,50 @@ use longshore_runtime::internal::available_bytes;
 
 use super::Case;
 use super::report::{Measured, Rates};
+use super::shape::Row;
 use crate::command::bench::median_seconds;
 use crate::kv::{HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
 use crate::{Buffer, Device, Error, EventOptions, Result, Stream};
 
 const BULK_TOKENS: usize = 8192;
 /// The cache and the pool each have this many slots for every one that moves.
-const SLOTS_PER_TOKEN: usize = 4;
+const SLOTS_PER_MOVED: usize = 4;
+/// About what the lists of indices take for each slot, which is more than the narrowest rows do.
+const INDEX_BYTES: usize = 16;
 /// The most that the CPU's cache takes by default: beyond any processor's caches, and still quick.
 const CPU_BYTES: u64 = 512 << 20;
 
 pub struct Trial<'a> {
     device: Device,
     case: &'a Case,
-    tokens: usize,
+    pages: usize,
 }
 
 impl<'a> Trial<'a> {
     /// Moves `tokens` tokens, or the usual number if that fits, in whole pages.
     pub fn sized(device: Device, case: &'a Case, tokens: Option<NonZeroUsize>) -> Result<Self> {
         let room = (available_bytes() / 3).min(device.properties().memory_bytes / 2);
-        let pages_in = |bytes: u64| bytes as usize / SLOTS_PER_TOKEN / case.token_bytes() / case.page_tokens;
+        let page_bytes = case.page_bytes().max(case.page_slots().saturating_mul(INDEX_BYTES));
+        let pages_in = |bytes: u64| bytes as usize / SLOTS_PER_MOVED / page_bytes;
         let pages = match tokens {
             Some(tokens) => tokens.get().div_ceil(case.page_tokens),
             None => (BULK_TOKENS / case.page_tokens)
                 .min(pages_in(if device.is_cpu() { room.min(CPU_BYTES) } else { room }))
                 .max(1),
         };
-        if pages > pages_in(room) {
-            let (most, page) = (pages_in(room) * case.page_tokens, case.page_tokens);
+        let most_pages = pages_in(room).min(usize::MAX / case.page_tokens);
+        if pages > most_pages {
+            let (most, page) = (most_pages * case.page_tokens, case.page_tokens);
             return Err(Error::invalid(
                 &case.name,
                 format!("there is memory to move {most} tokens at most, in pages of {page}"),
             ));
         }
-        Ok(Self { device, case, tokens: pages * case.page_tokens })
+        Ok(Self { device, case, pages })
     }
 
     pub fn bytes(&self) -> usize {
-        self.tokens * self.case.token_bytes()
+        self.pages * self.case.page_bytes()
     }
 
     pub fn run(
@@ -56,15 +61,18 @@ impl<'a> Trial<'a> {
         quotas: &[Option<u32>],
         progress: &ProgressBar,
     ) -> Result<Vec<Measured>> {
-        let Self { device, case, tokens } = *self;
-        let (stream, slots) = (Stream::new(device)?, tokens * SLOTS_PER_TOKEN);
-        let packs = packed && case.is_bf16;
-        let buffer = |&width: &usize| {
+        let Self { device, case, pages } = *self;
+        let (slot_tokens, page_slots) = (case.slot_tokens(), case.page_slots());
+        let (stream, slots) = (Stream::new(device)?, pages * page_slots * SLOTS_PER_MOVED);
+        let packs = |row: Row| packed && case.is_bf16 && !row.has_scales();
+        let buffer = |&row: &Row| {
+            let width = row.bytes_for(slot_tokens);
             Rows::dense(device.allocate(slots * width)?, width)
-                .map(|rows| if packs { rows.holding_bf16() } else { rows })
+                .map(|rows| if packs(row) { rows.holding_bf16() } else { rows })
         };
-        let layer = |_| case.row_bytes.iter().map(buffer).collect();
-        let cache: Vec<Vec<Rows>> = (0..case.layers).map(layer).collect::<Result<_>>()?;
+        let layer = |rows: &[Row]| rows.iter().map(buffer).collect();
+        let cache: Vec<Vec<Rows>> = case.shape.layers().map(layer).collect::<Result<_>>()?;
+        let buffers = || cache.iter().flatten().zip(case.shape.rows().map(packs)).enumerate();
         let [from, parked, to] = [1, 2, 3].map(|seed| self.random_pages(seed));
         let on_device = |slots: &[i64]| {
             let buffer = device.allocate(size_of_val(slots))?;
@@ -75,11 +83,11 @@ impl<'a> Trial<'a> {
 
         let measure = |&quota: &Option<u32>| {
             step("pinning");
-            let options = PoolOptions::new(slots).page_slots(case.page_tokens).layout(layout).packed(packed);
+            let options = PoolOptions::new(slots).page_slots(page_slots).layout(layout).packed(packed);
             let pool = HostPool::new(&cache, &quota.into_iter().fold(options, PoolOptions::block_quota))?;
             step("filling");
-            for (n, rows) in cache.iter().flatten().enumerate() {
-                stream.write(rows.buffer(), &contents(n, rows, &from, packs))?;
+            for (n, (rows, is_bf16)) in buffers() {
+                stream.write(rows.buffer(), &contents(n, rows, &from, is_bf16))?;
             }
             // As in SGLang, all indices are on the GPU but a save's host indices.
             step("saving");
@@ -91,14 +99,14 @@ impl<'a> Trial<'a> {
             once_more.synchronize()?;
             let ratio = once_more.link_bytes()?.filter(|_| packed).map(|link| once_more.bytes() as f64 / link as f64);
             step("checking");
-            for (n, rows) in cache.iter().flatten().enumerate() {
-                if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to, packs) {
+            for (n, (rows, is_bf16)) in buffers() {
+                if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to, is_bf16) {
                     return Err(Error::System(format!("{}: buffer {n} came back with wrong bytes", case.name)));
                 }
             }
             Ok(Measured::new(
                 case,
-                tokens,
+                pages * case.page_tokens,
                 (!device.is_cpu()).then(|| pool.block_quota()),
                 Rates::new(self.bytes(), load, save),
                 ratio,
@@ -108,10 +116,10 @@ impl<'a> Trial<'a> {
     }
 
     fn random_pages(&self, seed: u64) -> Vec<i64> {
-        let page = self.case.page_tokens as i64;
-        let mut pages: Vec<i64> = (0..(self.tokens * SLOTS_PER_TOKEN) as i64 / page).collect();
+        let page = self.case.page_slots() as i64;
+        let mut pages: Vec<i64> = (0..(self.pages * SLOTS_PER_MOVED) as i64).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut pages);
-        pages.into_iter().flat_map(|n| n * page..(n + 1) * page).take(self.tokens).collect()
+        pages.into_iter().take(self.pages).flat_map(|n| n * page..(n + 1) * page).collect()
     }
 }
 
