@@ -74,7 +74,7 @@ fn a_wrong_or_absurd_shape_is_refused() {
         (&["2x64/3+64/4"], "rows for 3 tokens and for 4"),
         (&["131072x64,1x64"], "131073 attention layers"),
         (&[&format!("{most}x64,{most}x64")], "attention layers"),
-        (&["1x1+1+1+1+1+1+1+1+1"], "more than 8 buffers"),
+        (&["100000x1+1+1"], "more than 262144 buffers"),
         (&[&format!("9x{most}+{most}")], "0 tokens at most"),
         (&["2x64/4", "--page-tokens", &most], "0 tokens at most"),
         (&["1x1/9999999999999999999", "--tokens", &most], "tokens at most"),

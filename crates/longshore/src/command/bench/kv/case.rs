@@ -11,6 +11,8 @@ pub struct Case {
     pub shape: Shape,
     pub page_tokens: usize,
     pub is_bf16: bool,
+    /// The warning, if the shape is a guess.
+    pub guess: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -27,7 +29,7 @@ impl Case {
     /// Named after `stem`, with pages of at least `page_tokens` that hold whole rows.
     pub fn new(stem: &str, shape: Shape, page_tokens: usize, is_bf16: bool) -> Self {
         let page_tokens = page_tokens.checked_next_multiple_of(shape.most_tokens_in_a_row()).unwrap_or(usize::MAX);
-        Self { name: format!("{stem}-p{page_tokens}"), shape, page_tokens, is_bf16 }
+        Self { name: format!("{stem}-p{page_tokens}"), shape, page_tokens, is_bf16, guess: None }
     }
 
     /// The fixed workloads with these names, or all of them.
@@ -38,6 +40,7 @@ impl Case {
                 .expect("cases.csv is within the limits"),
             page_tokens,
             is_bf16: dtype == "bf16",
+            guess: None,
         };
         let records = csv::Reader::from_reader(include_str!("cases.csv").as_bytes()).into_deserialize();
         let all: Vec<_> = records.map(|record| record.map(case).expect("cases.csv is well-formed")).collect();

@@ -6,6 +6,7 @@ mod report;
 mod shape;
 mod trial;
 
+use std::io::Write;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ use clap::{ArgGroup, Args, ValueEnum};
 use crate::kv::Layout;
 use crate::{Device, Result};
 use case::Case;
+use model::{Model, Rank};
 use report::Report;
 use shape::Shape;
 use trial::{Trial, link_rates};
@@ -70,6 +72,9 @@ enum KvDtype {
 impl Arguments {
     pub fn run(&self, device: Device) -> Result<Report> {
         let cases = self.cases()?;
+        for guess in cases.iter().filter_map(|case| case.guess.as_ref()) {
+            let _ = writeln!(std::io::stderr(), "warning: {guess}");
+        }
         let trials: Vec<_> = cases.iter().map(|case| Trial::sized(device, case, self.tokens)).collect::<Result<_>>()?;
         let quotas = match self.sweep_quota && !device.is_cpu() {
             true => SWEPT_QUOTAS.map(Some).to_vec(),
@@ -98,8 +103,8 @@ impl Arguments {
         let case = |stem: &str, shape| Case::new(stem, shape, page_tokens, matches!(dtype, KvDtype::Bf16));
         Ok(match (&self.model, &self.shape) {
             (Some(path), _) => {
-                let (name, shape) = model::read(path, tp, value_bytes)?;
-                vec![case(&format!("{name}-tp{tp}"), shape)]
+                let Model { name, shape, guess } = Model::read(path, Rank { tp, value_bytes })?;
+                vec![Case { guess, ..case(&format!("{name}-tp{tp}"), shape) }]
             }
             (_, Some(shape)) => vec![case("shape", shape.clone())],
             _ => Case::built_in(&self.cases)?,

@@ -32,6 +32,7 @@ pub struct Measured {
     /// As `--shape` takes it.
     shape: String,
     bytes_per_token: f64,
+    guess: Option<String>,
     /// Whether `layers` and `row_bytes` say all that `shape` does.
     #[serde(skip)]
     is_plain: bool,
@@ -71,6 +72,7 @@ impl Measured {
             row_bytes: shape.groups()[0].rows.iter().map(|row| row.bytes).collect(),
             shape: shape.to_string(),
             bytes_per_token: shape.bytes_per_token(),
+            guess: case.guess.clone(),
             is_plain: shape.groups().len() == 1 && shape.most_tokens_in_a_row() == 1,
             page_tokens: case.page_tokens,
             tokens,

@@ -5,8 +5,8 @@ use std::fmt;
 use std::str::FromStr;
 
 /// Far above any real model's.
-pub const MAX_LAYERS: usize = 1 << 17;
-const MAX_BUFFERS_IN_A_LAYER: usize = 8;
+const MAX_LAYERS: usize = 1 << 17;
+const MAX_BUFFERS: usize = 2 * MAX_LAYERS;
 
 /// Layers in groups, of which there is at least one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,11 +46,9 @@ impl Row {
 impl Shape {
     pub fn new(groups: Vec<Group>) -> Result<Self, String> {
         let shape = Self(groups);
-        if !(1..=MAX_LAYERS).contains(&shape.layer_count()) {
-            return Err(format!("it has {} attention layers, not 1 to {MAX_LAYERS}", shape.layer_count()));
-        }
-        if shape.0.iter().any(|group| group.rows.len() > MAX_BUFFERS_IN_A_LAYER) {
-            return Err(format!("a layer has more than {MAX_BUFFERS_IN_A_LAYER} buffers"));
+        check_layer_count(shape.layer_count())?;
+        if shape.rows().nth(MAX_BUFFERS).is_some() {
+            return Err(format!("it has more than {MAX_BUFFERS} buffers"));
         }
         let most = shape.most_tokens_in_a_row();
         if let Some(Row { tokens, .. }) = shape.rows().find(|row| !most.is_multiple_of(row.tokens)) {
@@ -94,6 +92,13 @@ impl Shape {
 
     pub fn bytes_per_token(&self) -> f64 {
         self.rows().map(|row| row.bytes as f64 / row.tokens as f64).sum()
+    }
+}
+
+pub fn check_layer_count(count: usize) -> Result<(), String> {
+    match count {
+        1..=MAX_LAYERS => Ok(()),
+        _ => Err(format!("it has {count} attention layers, not 1 to {MAX_LAYERS}")),
     }
 }
 
