@@ -7,18 +7,18 @@ or on the GPU.
 
 from __future__ import annotations
 
-import logging
-import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from longshore import _native, _views
+from longshore import _memory, _native
 from longshore._native import Transfer
 from longshore._watch import CacheWatch
 
 __all__ = ["HostPool", "Transfer", "copy_rows"]
 
-_log = logging.getLogger("longshore")
+_Layout = Literal["page_first", "layer_first", "page_major"]
+_Carrier = Literal["kernel", "copy_engine"]
 
 
 def copy_rows(
@@ -47,11 +47,13 @@ class HostPool:
     Args:
         layers: The engine's cache. One entry a layer: an array, or a tuple of arrays such as (K, V).
         slots: How many slots the pool holds. They start as zeros.
-        page_slots: How slots usually come in runs. It is a hint: any indices are valid.
-        layout: "page_first" keeps a slot's layers together, and saves fastest. "layer_first" keeps
-            each buffer by itself.
-        block_quota: The most blocks that a transfer's kernel uses. The default is
-            `LONGSHORE_BLOCK_QUOTA`, or else 4 on NVIDIA and 32 on AMD.
+        page_slots: How many slots usually come as one aligned run, a page. Any indices are valid.
+        layout: "page_major" keeps each layer's rows of a page together, so that the copy engine can carry
+            a load layer by layer; it spares a running model most. "page_first" keeps a slot's layers
+            together, and "layer_first" each buffer by itself.
+        block_quota: The most blocks that any kernel of a transfer uses. The default is
+            `LONGSHORE_BLOCK_QUOTA`. With neither, a kernel that crosses the link uses 4 on NVIDIA and 32
+            on AMD, and the short ones that serve the copy engine use any number.
         packed: Keeps bf16 rows in 12 bits a value, without loss, so that they cross the link faster.
             Other rows, and those that are not aligned multiples of 128 bytes, stay plain. The pool
             takes about as much memory as a plain one, and has no `host_layers`.
@@ -60,6 +62,8 @@ class HostPool:
             attach; one whose slots, layout, row shapes or dtypes differ is refused. A rank may load
             what another has saved once that transfer is done, and telling it so is up to you. The
             memory is freed when the last rank has gone, however it went.
+        carrier: "kernel" or "copy_engine" uses that wherever it can be used, even where the other is
+            faster. The default is `LONGSHORE_CARRIER`. `Transfer.carrier` tells what a transfer took.
     """
 
     def __init__(
@@ -67,23 +71,55 @@ class HostPool:
         layers: Sequence[Any],
         slots: int,
         page_slots: int = 1,
-        layout: Literal["page_first", "layer_first"] = "page_first",
+        layout: _Layout = "page_first",
         block_quota: int | None = None,
         packed: bool = False,
         name: str | None = None,
+        *,
+        carrier: _Carrier | None = None,
     ) -> None:
-        if not isinstance(layers, list | tuple):
-            # An array would do as a sequence, but which of its axes is the layer would be a guess.
-            raise TypeError(f"layers: expected a list with one entry a layer, found {type(layers)}")
-        if not isinstance(layout, str):
-            raise TypeError(f"layout: expected a str, found {type(layout)}")
-        if not isinstance(name, str | None):
-            raise TypeError(f"name: expected a str or None, found {type(name)}")
-        self._pool = _native.HostPool(layers, slots, page_slots, layout, block_quota, packed, name, _PinningLog())
-        self._is_packed, self._slots = packed, int(slots)
-        self._layers = [tuple(layer) if isinstance(layer, list) else layer for layer in layers]
-        self._host_layers: list[Any] = []
-        self._watch = CacheWatch(layers)
+        layers, choices = _listed("layers", layers), _Choices(page_slots, layout, block_quota, packed, name, carrier)
+        self._bind(_native.HostPool(layers, slots, choices, _memory.PinningLog()), layers, [], packed)
+
+    @classmethod
+    def over(
+        cls,
+        layers: Sequence[Any],
+        host_layers: Sequence[Any],
+        *,
+        block_quota: int | None = None,
+        carrier: _Carrier | None = None,
+    ) -> HostPool:
+        """A pool in memory that you have laid out, and pinned if the cache is on a GPU.
+
+        `host_layers` has an array for each array of `layers`, with the same dtype and rows, and any strides. Its
+        first axis is the slot; or, if it has one axis more, its first two are the page and the slot in that page.
+        No byte between the rows is ever written.
+        """
+        layers, host_layers = _listed("layers", layers), _listed("host_layers", host_layers)
+        pool, choices = cls.__new__(cls), _Choices(block_quota=block_quota, carrier=carrier)
+        pool._bind(_native.HostPool.over(layers, host_layers, choices), layers, host_layers, False)
+        return pool
+
+    @staticmethod
+    def slots_for(
+        layers: Sequence[Any],
+        nbytes: int,
+        *,
+        page_slots: int = 1,
+        layout: _Layout = "page_first",
+        block_quota: int | None = None,
+        packed: bool = False,
+        name: str | None = None,
+        carrier: _Carrier | None = None,
+    ) -> int:
+        """The most slots, in whole pages, that a pool with these options can have in `nbytes`."""
+        choices = _Choices(page_slots, layout, block_quota, packed, name, carrier)
+        return _native.HostPool.slots_for(_listed("layers", layers), nbytes, choices)
+
+    def _bind(self, pool: _native.HostPool, layers: list[Any], host_layers: list[Any], is_packed: bool) -> None:
+        self._pool, self._layers, self._host_layers, self._is_packed = pool, layers, host_layers, is_packed
+        self._watch = CacheWatch(layers + host_layers)
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
@@ -103,12 +139,30 @@ class HostPool:
         return self._pool.send(False, device_indices, host_indices, layers, stream)
 
     @property
+    def slots(self) -> int:
+        """How many slots it has."""
+        return self._pool.slots
+
+    @property
+    def nbytes(self) -> int:
+        """The host memory that it takes. Over memory of yours, that is the bytes of its rows."""
+        return self._pool.bytes
+
+    @property
+    def block_quota(self) -> int:
+        """The most blocks of a kernel that crosses the link."""
+        return self._pool.block_quota
+
+    @property
     def host_layers(self) -> list[Any]:
-        """A plain pool's contents, as strided views shaped like `layers`. Those that are kept outlive `close`."""
+        """A plain pool's contents, as strided views shaped like `layers`. Those that are kept outlive `close`.
+
+        In "page_major" with pages of several slots, a view's first two axes are the page and the slot in it.
+        """
         if self._is_packed:
             raise ValueError("a packed pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
-            self._host_layers = _views.view_layers(self._pool.memory(), self._pool.places(), self._slots, self._layers)
+            self._host_layers = _memory.view_layers(self._pool.memory(), self._pool.places(), self._layers)
         return list(self._host_layers)
 
     def close(self) -> None:
@@ -123,14 +177,28 @@ class HostPool:
         self.close()
 
 
-class _PinningLog:
-    """Logs how far pinning has come, once a second and at the end."""
+@dataclass
+class _Choices:
+    """A pool's options. The native module checks the others."""
 
-    def __init__(self) -> None:
-        self._start = self._last = time.monotonic()
+    page_slots: int = 1
+    layout: str = "page_first"
+    block_quota: int | None = None
+    packed: bool = False
+    name: str | None = None
+    carrier: str | None = None
 
-    def __call__(self, ready: int, total: int) -> None:
-        now = time.monotonic()
-        if ready == total or now - self._last >= 1:
-            self._last = now
-            _log.info("pinned %.1f of %.1f GiB in %.1f s", ready / 2**30, total / 2**30, now - self._start)
+    def __post_init__(self) -> None:
+        if not isinstance(self.layout, str):
+            raise TypeError(f"layout: expected a str, found {type(self.layout)}")
+        for option, value in (("name", self.name), ("carrier", self.carrier)):
+            if not isinstance(value, str | None):
+                raise TypeError(f"{option}: expected a str or None, found {type(value)}")
+
+
+def _listed(name: str, layers: Sequence[Any]) -> list[Any]:
+    """A copy that the caller cannot change."""
+    if not isinstance(layers, list | tuple):
+        # An array would do as a sequence, but which of its axes is the layer would be a guess.
+        raise TypeError(f"{name}: expected a list with one entry a layer, found {type(layers)}")
+    return [tuple(layer) if isinstance(layer, list) else layer for layer in layers]

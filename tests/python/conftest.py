@@ -48,3 +48,9 @@ def place(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["kernel", pytest.param("copy_engine", marks=pytest.mark.gpu)])
+def carrier(request, monkeypatch):
+    monkeypatch.setenv("LONGSHORE_CARRIER", request.param)
+    return request.param

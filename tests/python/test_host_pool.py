@@ -8,9 +8,10 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+import longshore
 from longshore import kv
 
-LAYOUTS = ["page_first", "layer_first"]
+LAYOUTS = ["page_first", "layer_first", "page_major"]
 
 
 def buffers(layers):
@@ -18,7 +19,7 @@ def buffers(layers):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_slots_come_back_and_the_views_show_them(place, rng, layout):
+def test_slots_come_back_and_the_views_show_them(place, rng, layout, carrier):
     shapes = [((2, 12), np.float16), ((2, 8), np.float16), ((), np.uint8), ((3,), np.int64), ((0,), np.int16)]
     plain = [rng.integers(1, 99, (10, *row)).astype(dtype) for row, dtype in shapes]
     k, v, *others = map(place, plain)
@@ -33,11 +34,80 @@ def test_slots_come_back_and_the_views_show_them(place, rng, layout):
             expected[host] = original[device]
             assert_array_equal(place.fetch(view), expected, strict=True)
 
-        pool.load(place(elsewhere), place(host), layers=[3, 0, 1]).synchronize()
+        loaded = pool.load(place(elsewhere), host, layers=[3, 0, 1])
+        assert loaded.carrier == (carrier if place.name == "cuda" else "cpu")
     for n, (found, expected) in enumerate(zip(buffers(layers), plain, strict=True)):
         if n != 3:
             expected[elsewhere] = expected[device]
         assert_array_equal(place.fetch(found), expected)
+
+
+def test_a_page_major_pool_shows_its_pages(place, rng, carrier):
+    plain = rng.integers(1, 99, (3, 10, 2, 8)).astype(np.int16)
+    pool, host = kv.HostPool([*map(place, plain)], 10, page_slots=4, layout="page_major"), np.array([4, 5, 6, 7, 9])
+    pool.save(np.arange(5), host).synchronize()
+    expected = np.zeros((3, 12, 2, 8), np.int16)
+    expected[:, host] = plain[:, :5]
+    assert_array_equal([place.fetch(view) for view in pool.host_layers], expected.reshape(3, 3, 4, 2, 8))
+    assert (pool.slots, pool.nbytes) == (10, expected.nbytes)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_pool_over_the_callers_memory_writes_its_rows_alone(place, rng, carrier, paged):
+    plain = rng.integers(1, 99, (2, 6, 8)).astype(np.int32)
+    layers = [*map(place, plain)]
+    memory = longshore.pinned_zeros((3, 2, 4, 9) if paged else (12, 2, 9), like=layers[0])
+    assert longshore.memory_kind(memory) == ("pinned" if place.name == "cuda" else "host")
+    memory += 7
+    host_layers, host = [memory[:, 0, ..., :8], memory[:, 1, ..., :8]], np.array([4, 5, 6, 7, 1])
+    with kv.HostPool.over(layers, host_layers, block_quota=3) as pool:
+        assert (pool.slots, pool.nbytes, pool.block_quota) == (12, 12 * 64, 3)
+        assert pool.host_layers[1] is host_layers[1]
+        pool.save(place(np.arange(5)), host)
+        pool.load(np.array([5]), np.array([1]))
+    expected = np.full((2, 12, 9), 7)
+    expected[:, host, :8] = plain[:, :5]
+    assert_array_equal(place.fetch(memory).swapaxes(0, 1).reshape(2, 12, 9), expected)
+    assert_array_equal([place.fetch(layer)[5] for layer in layers], plain[:, 4])
+
+
+@pytest.mark.parametrize(
+    ("host_layers", "error", "message"),
+    [
+        (np.zeros((1, 4, 8)), TypeError, "host_layers: expected a list"),
+        ([], ValueError, "host_layers: it does not have one array for each"),
+        ([np.zeros((4, 8), np.int64)], TypeError, r"host_layers\[0\]: it holds int64"),
+        ([np.zeros((4, 2, 4))], ValueError, r"host_layers\[0\]: its rows have shape \[4\]"),
+        ([np.broadcast_to(np.zeros(8), (4, 8))], ValueError, r"host_layers\[0\]: it is read-only"),
+    ],
+)
+def test_host_layers_that_do_not_match_are_refused(host_layers, error, message):
+    with pytest.raises(error, match=message):
+        kv.HostPool.over([np.zeros((4, 8))], host_layers)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_slots_for_fills_a_budget(layout):
+    layers, options = [np.zeros((2, 328), np.float16)] * 9, dict(page_slots=4, layout=layout)
+    slots = kv.HostPool.slots_for(layers, 10**6, **options)
+    assert kv.HostPool(layers, slots, **options).nbytes <= 10**6 < kv.HostPool(layers, slots + 4, **options).nbytes
+    assert kv.HostPool.slots_for(layers, 100, **options) == 0
+    with pytest.raises(ValueError, match="nbytes: it must be at least 0"):
+        kv.HostPool.slots_for(layers, -1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "like", "error", "message"),
+    [
+        ((2, -1), np.zeros(1), ValueError, "shape: it has a negative length"),
+        ((1 << 50,), np.zeros(1), ValueError, "shape: .* GiB of host memory are needed"),
+        ((1 << 50, 1 << 50), np.zeros(1), ValueError, "shape: .* is too large"),
+        ((2,), np.float32, TypeError, "like: expected a torch tensor"),
+    ],
+)
+def test_bad_pinned_memory_is_refused(shape, like, error, message):
+    with pytest.raises(error, match=message):
+        longshore.pinned_zeros(shape, like)
 
 
 def test_what_is_written_through_a_view_is_loaded(place):
@@ -69,7 +139,7 @@ def test_bf16_views_have_the_layers_type():
     assert pool.host_layers[0].dtype == torch.bfloat16 and torch.equal(pool.host_layers[0], cache)
 
 
-def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng):
+def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng, carrier):
     bits = rng.uniform(1, 9, (3, 6, 2, 64)).astype(ml_dtypes.bfloat16).view(np.int16)
     bits[0, 1, 0, :5] = [0, -(2**15), 1, 0x7F80, 0x7FC1]  # zeros, a denormal, infinity, a NaN with a payload
     k, v, other = cache = [place(buffer) for buffer in bits]
@@ -138,6 +208,8 @@ def test_a_quantized_tensor_is_refused():
         (dict(layers=[np.broadcast_to(np.zeros(1), 4)]), ValueError, r"layers\[0\]: it is read-only"),
         (dict(layout="page_head"), ValueError, "layout: expected"),
         (dict(layout=None), TypeError, "layout: expected"),
+        (dict(carrier="both"), ValueError, "carrier: expected"),
+        (dict(carrier=1), TypeError, "carrier: expected a str"),
         (dict(packed="yes"), TypeError, "packed: expected a bool"),
         (dict(block_quota=0), ValueError, "block_quota: it must be at least 1"),
         (dict(page_slots=0), ValueError, "page_slots: it must be at least 1"),

@@ -1,6 +1,8 @@
 """What only a real GPU shows: order, lifetimes, and that nothing waits."""
 
 import mmap
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -26,7 +28,7 @@ def random_cache(layers, slots, row):
 def test_saves_and_loads_return_while_the_stream_is_busy(side, run):
     cache = random_cache(8, 4096, 4096)
     original = torch.stack(cache)
-    pool = kv.HostPool(cache, slots=4096, page_slots=run)
+    pool = kv.HostPool(cache, slots=4096, page_slots=run, layout="page_major")
     host = torch.arange(4096).view(-1, run).flip(0).flatten()
     device, reverse = torch.arange(4096, device="cuda"), torch.arange(4095, -1, -1, device="cuda")
     torch.cuda.synchronize()
@@ -40,7 +42,7 @@ def test_saves_and_loads_return_while_the_stream_is_busy(side, run):
     assert torch.equal(torch.stack(cache), original.flip(1))
 
 
-def test_wait_layer_orders_the_current_stream_alone():
+def test_wait_layer_orders_the_current_stream_alone(carrier):
     cache = random_cache(32, 4096, 4096)
     original, slots, side = torch.stack(cache), torch.arange(4096, device="cuda"), torch.cuda.Stream()
     pool = kv.HostPool(cache, slots=4096)
@@ -49,7 +51,8 @@ def test_wait_layer_orders_the_current_stream_alone():
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         stall()
-    transfer = pool.load(slots, slots, stream=side)
+    transfer = pool.load(slots, torch.arange(4096), stream=side)
+    assert transfer.carrier == carrier
     for n, layer in enumerate(cache):
         transfer.wait_layer(n)
         seen[n].copy_(layer)
@@ -90,15 +93,47 @@ def test_what_the_caller_drops_lives_until_the_transfer_ends():
     assert all(storage() is None for storage in storages)
 
 
-def test_a_small_copy_does_not_queue_behind_a_long_load():
+@pytest.mark.parametrize("is_load", [True, False])
+def test_a_small_copy_does_not_queue_behind_long_transfers(is_load, carrier):
     cache, slots = random_cache(32, 8192, 4096), torch.arange(8192)
-    pool, side = kv.HostPool(cache, slots=8192, page_slots=64), torch.cuda.Stream()
-    small, target = torch.ones(1024).pin_memory(), torch.zeros(1024, device="cuda")
+    pool, side = kv.HostPool(cache, slots=8192, page_slots=64, layout="page_major"), torch.cuda.Stream()
+    small = [torch.ones(1 << 16, device="cuda"), torch.ones(1 << 16).pin_memory()]
     torch.cuda.synchronize()
-    transfer = pool.load(slots, slots, stream=side)
-    target.copy_(small, non_blocking=True)
+    transfers = [(pool.load if is_load else pool.save)(slots, slots, stream=side) for _ in range(8)]
+    small[not is_load].copy_(small[is_load], non_blocking=True)
     torch.cuda.current_stream().synchronize()
-    assert not transfer.done()
+    assert not transfers[-1].done()
+
+
+def test_a_load_waits_neither_for_a_save_nor_for_another_streams_load():
+    cache, slots = random_cache(8, 4096, 4096), torch.arange(4096)
+    pool, held_up = kv.HostPool(cache, slots=4096), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(held_up):
+        stall()
+        saved = pool.save(slots[:1024], slots[:1024])
+    loads = [pool.load(slots[1024:2048], slots[1024:2048])]
+    loads[0].synchronize()
+    loads += [pool.load(slots[2048:3072], slots[2048:3072], stream=held_up), pool.load(slots[3072:], slots[3072:])]
+    loads[2].synchronize()
+    assert not saved.done()
+    assert [transfer.carrier for transfer in (saved, *loads)] == ["copy_engine"] * 3 + ["kernel"]
+
+
+def test_with_little_memory_free_a_pool_works_by_the_kernel():
+    script = """
+import torch
+from longshore import kv
+cache, slots = torch.ones(1024, 4096, device="cuda"), torch.arange(1024)
+hoard = torch.empty(torch.cuda.mem_get_info()[0] - (48 << 20), dtype=torch.uint8, device="cuda")
+pool, free = kv.HostPool([cache], 1024), []
+for _ in range(300):
+    saved = pool.save(slots, slots)
+    saved.synchronize()
+    free.append(torch.cuda.mem_get_info()[0])
+print(saved.carrier, len(set(free)), bool(pool.host_layers[0].all()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["kernel", "1", "True"]
 
 
 def test_memory_that_an_engine_registered_in_pieces_is_copied():

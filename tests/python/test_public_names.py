@@ -1,5 +1,6 @@
 """Programs are written against the names and arguments in public_names.txt. They may grow, but never change."""
 
+import ast
 import importlib
 import inspect
 from pathlib import Path
@@ -14,7 +15,7 @@ def public_items():
             item, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path, item
             if inspect.isclass(item):
-                members = vars(item).items()
+                members = ((name, getattr(item, name)) for name in vars(item))
                 yield from ((f"{path}.{name}", member) for name, member in members if not name.startswith("_"))
 
 
@@ -32,3 +33,15 @@ def test_the_public_names_are_those_promised():
 
 def test_every_public_item_has_a_docstring():
     assert [path for path, item in public_items() if not item.__doc__] == []
+
+
+def test_the_engines_plug_ins_import_only_what_any_user_can():
+    """ruff keeps them from private attributes."""
+    package, imported = Path(importlib.util.find_spec("longshore.integrations").origin).parent, set()
+    for source in [*package.glob("*/*.py"), *package.glob("_*.py")]:
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported |= {prefix + alias.name for alias in node.names}
+    ours = {name for name in imported if name.startswith("longshore.") and ".integrations" not in name}
+    assert "longshore.kv" in ours and ours <= {path for path, _ in public_items()}

@@ -3,7 +3,9 @@
 //! Each library is asked directly. DLPack would cost microseconds an array, and cannot carry
 //! numpy's bf16 and fp8, or strides that are no multiple of an element.
 
+use std::cmp::Reverse;
 use std::fmt::Display;
+use std::ops::Range;
 
 use longshore::{Buffer, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -141,18 +143,53 @@ impl<'py> Array<'py> {
         (before, reaches.map(i128::abs).fold(self.item_bytes as i128, i128::saturating_add).min(u64::MAX.into()))
     }
 
-    /// The bytes from the lowest element to the highest, and where the first element lies in them.
-    /// `device` is the GPU that host memory may be pinned for.
-    pub fn buffer(&self, name: &dyn Display, device: Device) -> PyResult<(Buffer, usize)> {
+    /// The addresses from the lowest element to the end of the highest.
+    fn span(&self, name: &dyn Display) -> PyResult<Range<u64>> {
         let (before, len) = self.extent();
         if before > self.address.into() || len > isize::MAX as i128 {
             return Err(PyValueError::new_err(format!("{name}: its strides lead outside any memory")));
         }
-        let (start, owner) = (self.address - before as u64, self.owner.clone().unbind());
-        // SAFETY: an array's elements lie in one allocation, which its owner keeps unless the program
-        // resizes it under running work, as the manual forbids. Rust makes no references to them, and
-        // callers check `is_writable` before they write.
-        let buffer = unsafe { Buffer::from_raw(self.gpu.unwrap_or(device), start, len as usize, owner) };
-        Ok((buffer.or_raise()?, before as usize))
+        let start = self.address - before as u64;
+        Ok(start..start.saturating_add(len as u64))
     }
+
+    /// The bytes of its span, and where the first element lies in them. `device` is the GPU that host memory
+    /// may be pinned for.
+    pub fn buffer(&self, name: &dyn Display, device: Device) -> PyResult<(Buffer, usize)> {
+        let span = self.span(name)?;
+        let offset = (self.address - span.start) as usize;
+        Ok((wrap(self.gpu.unwrap_or(device), span, vec![self.owner.clone().unbind()])?, offset))
+    }
+}
+
+/// As [`Array::buffer`] for each of these, but arrays whose spans overlap get one buffer over them all.
+pub fn joint_buffers<'a, 'py: 'a>(
+    arrays: impl Iterator<Item = (&'a str, &'a Array<'py>)>,
+    device: Device,
+) -> PyResult<Vec<(Buffer, usize)>> {
+    let spanned = arrays.enumerate().map(|(n, (name, array))| Ok((n, array, array.span(&name)?)));
+    let mut rest: Vec<_> = spanned.collect::<PyResult<_>>()?;
+    rest.sort_by_key(|(.., span)| Reverse(span.start));
+    let mut buffers = Vec::new();
+    while let Some((n, first, mut span)) = rest.pop() {
+        let mut members = vec![(n, first)];
+        while let Some((n, array, own)) = rest.pop_if(|(.., next)| next.start < span.end) {
+            span.end = span.end.max(own.end);
+            members.push((n, array));
+        }
+        let owners = members.iter().map(|(_, array)| array.owner.clone().unbind()).collect();
+        let buffer = wrap(first.gpu.unwrap_or(device), span.clone(), owners)?;
+        buffers
+            .extend(members.into_iter().map(|(n, array)| (n, (buffer.clone(), (array.address - span.start) as usize))));
+    }
+    buffers.sort_by_key(|&(n, _)| n);
+    Ok(buffers.into_iter().map(|(_, buffer)| buffer).collect())
+}
+
+/// `span` is that of an array of each owner, or of several that overlap.
+fn wrap(device: Device, span: Range<u64>, owners: Vec<Py<PyAny>>) -> PyResult<Buffer> {
+    // SAFETY: an array's elements lie in one allocation, which its owner keeps unless the program resizes it
+    // under running work, as the manual forbids. Rust makes no references to them, and callers check
+    // `is_writable` before they write.
+    unsafe { Buffer::from_raw(device, span.start, (span.end - span.start) as usize, owners) }.or_raise()
 }

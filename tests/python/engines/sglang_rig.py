@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import stand_ins
@@ -14,6 +15,7 @@ from sglang.srt.plugins import load_plugins  # noqa: E402
 with mock.patch.dict(os.environ, LONGSHORE_SGLANG="1"):
     load_plugins()
 
+from sglang.srt.managers.cache_controller import HiCacheController  # noqa: E402
 from sglang.srt.mem_cache import device_pool_info as infos  # noqa: E402
 from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine  # noqa: E402
 from sglang.srt.mem_cache.pool_host import base, common, mha, mla  # noqa: E402
@@ -100,13 +102,20 @@ def engine_for(layout):
     return L2TransferEngine("direct" if layout == "page_first_direct" else "kernel")
 
 
+def controller(host_pool, cls=HiCacheController):
+    """Just enough of one to move indices."""
+    made = cls.__new__(cls)
+    made.mem_pool_host, made.device, made.io_backend = host_pool, DEVICE, engine_for(host_pool.layout).io_backend
+    return made
+
+
 def transfer(pool, host_indices, device_indices, is_save=False, **options):
     """With its indices where SGLang's cache controller puts them."""
-    if pool.layout != "page_first_direct":
-        device_indices = device_indices.to(pool._transfer_device)
-        if not (is_save and pool.can_use_write_back_jit):
-            host_indices = host_indices.to(pool._transfer_device)
-    return L2Transfer(pool, None, host_indices, device_indices, **options)
+    operation = SimpleNamespace(
+        host_indices=host_indices, device_indices=device_indices.to(DEVICE), pool_transfers=None
+    )
+    move = HiCacheController._move_write_operation if is_save else HiCacheController._move_op_indices
+    return L2Transfer(pool, None, *move(controller(pool), operation)[:2], **options)
 
 
 def save(pool, slots, tokens):

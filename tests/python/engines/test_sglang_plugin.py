@@ -15,6 +15,8 @@ pytest.importorskip("sglang", reason="`scripts/engines` installs it")
 
 import sglang_rig as rig
 from sglang.kernels.ops.kvcache import hicache
+from sglang.srt.managers import cache_controller
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.pool_host import base, common, mha, mla
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
@@ -100,6 +102,17 @@ def test_a_pool_of_another_kind_is_announced_once(log):
     assert [record.message for record in log()] == [
         "Longshore leaves MambaPool to SGLang: it is not an MHA or MLA pool"
     ]
+
+
+def test_the_controllers_leave_host_indices_on_the_host_for_our_pools_alone(monkeypatch):
+    monkeypatch.setattr(cache_controller, "async_h2d_tensor", lambda indices, device: "moved")
+    ours = rig.host_pool(mha_info(), "page_first", 96)
+    theirs = SimpleNamespace(layout="page_first", can_use_write_back_jit=False)
+    hybrid = rig.controller(theirs, HybridCacheController)
+    assert rig.controller(ours).move_indices(FIRST, None)[0] is FIRST
+    assert hybrid._move_pool_indices(ours, FIRST, None, write_back_jit=False)[0] is FIRST
+    assert rig.controller(theirs).move_indices(FIRST, None)[0] == "moved"
+    assert hybrid._move_pool_indices(theirs, FIRST, None, write_back_jit=False)[0] == "moved"
 
 
 def test_hisparse_keeps_its_pool(log):

@@ -68,10 +68,9 @@ def same(found, expected):
     return all(torch.equal(bits(one), other) for one, other in zip(found, expected, strict=True))
 
 
-# Pages of 512 tokens are long enough for the copy engine.
-@pytest.mark.parametrize("page", [1, PAGE, 512])
+@pytest.mark.parametrize("page", [1, PAGE, 64])
 @pytest.mark.parametrize(("kind", "layout"), POOLS)
-def test_a_save_writes_sglangs_layout_and_a_load_brings_it_back(kind, layout, page):
+def test_a_save_writes_sglangs_layout_and_a_load_brings_it_back(kind, layout, page, carrier):
     cache, pool = build(kind, layout, page, 8 * page, 12 * page)
     slots, tokens, targets = pages(5, 12 * page, page), pages(5, 8 * page, page), pages(5, 8 * page, page)
     host, expected = host_bits(pool), [bits(component) for component in cache]
@@ -111,7 +110,7 @@ def test_sglangs_own_kernels_leave_the_same_bytes(kind, layout):
 
 
 @pytest.mark.parametrize("pages_touched", [1, 2])  # With two, there are as many slots as in a whole page.
-def test_a_save_of_part_of_a_page_writes_only_that_part(pages_touched):
+def test_a_save_of_part_of_a_page_writes_only_that_part(pages_touched, carrier):
     cache, pool = build("mla", "page_first_direct")
     expected = host_bits(pool)
     expected[0][2 : 2 + pages_touched, :, 1:3] = bits(cache[0])[:, [7, 20]]
@@ -155,7 +154,7 @@ def test_each_pool_of_a_hybrid_model_loads_the_layers_that_map_to_it():
     assert same([full[0], window[0]], expected)
 
 
-def test_a_shard_of_the_layers_and_a_draft_layer():
+def test_a_shard_of_the_layers_and_a_draft_layer(carrier):
     """This rank holds layers 2 and 3 of 5 in a pool with room for three; the draft's is number 5."""
     cache, draft = random_rows(2, TOKENS, 1, 128), random_rows(1, TOKENS + 8, 1, 128)
     options = {"target_layer_num": 3, "layer_shard_enabled": True, "draft_buffer_infos": [rig.mla_info(draft, PAGE)]}

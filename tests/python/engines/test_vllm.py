@@ -57,7 +57,7 @@ def play(shape, per_chunk, extra):
 
 @pytest.mark.parametrize("per_chunk", [1, 4])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_load_brings_back_what_was_stored_and_nothing_else(shape, per_chunk):
+def test_a_load_brings_back_what_was_stored_and_nothing_else(shape, per_chunk, carrier):
     widths, groups = SHAPES[shape]
     block_bytes = sum(sum(group.values()) for group in groups) if groups else sum(widths)
     assert play(shape, per_chunk, rig.LONGSHORE) == (7 * block_bytes, 3 * block_bytes)
@@ -71,7 +71,7 @@ def test_vllms_own_worker_does_the_same(shape, per_chunk):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_packing_changes_no_bit(shape):
+def test_packing_changes_no_bit(shape, carrier):
     assert play(shape, 4, PACKED) == play(shape, 4, rig.LONGSHORE)
 
 

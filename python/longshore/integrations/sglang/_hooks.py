@@ -9,8 +9,7 @@ from typing import Any
 import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from longshore.integrations.sglang import _packing, _pools, _submit
-from longshore.integrations.sglang._settings import switch
+from longshore.integrations.sglang import _own_bytes, _pools, _submit
 
 _log = logging.getLogger(__package__)
 
@@ -26,6 +25,8 @@ def _build_pool(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 _KERNELS = "sglang.kernels.ops.kvcache.hicache"
 _POOLS = "sglang.srt.mem_cache.pool_host"
 _ENGINE = "sglang.srt.mem_cache.l2_transfer.L2TransferEngine"
+_CONTROLLER = "sglang.srt.managers.cache_controller.HiCacheController"
+_HYBRID_CONTROLLER = "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
 
 # Each target with its hook, and the parameters of it that we rely on.
 HOOKS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -43,12 +44,10 @@ HOOKS: dict[str, tuple[Callable[..., Any], str]] = {
     f"{_POOLS}.mha.prepare_mha_write_back_staging": (_pools.only_for_theirs, ""),
     f"{_ENGINE}.submit_device_to_host": (_submit.submit_device_to_host, "transfers"),
     f"{_ENGINE}.submit_host_to_device": (_submit.submit_host_to_device, "transfers transfer_layer_id_max"),
+    f"{_CONTROLLER}.attach_storage_backend": (_own_bytes.attach_storage_backend, ""),
+    f"{_CONTROLLER}.move_indices": (_submit.move_indices, "host_indices device_indices"),
+    f"{_HYBRID_CONTROLLER}._move_pool_indices": (_submit.move_pool_indices, "host_pool host_indices device_indices"),
 }
-if switch(_packing.SWITCH):  # Importing the controller is slow.
-    HOOKS["sglang.srt.managers.cache_controller.HiCacheController.attach_storage_backend"] = (
-        _packing.attach_storage_backend,
-        "",
-    )
 
 
 def register() -> None:

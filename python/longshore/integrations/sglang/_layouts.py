@@ -6,9 +6,6 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head", "page_unified")
 
-# A layer's rows of a whole page are one run in these, and SGLang saves only whole pages to them.
-PAGE_MAJOR = ("page_first_direct", "page_unified")
-
 
 class Part(NamedTuple):
     """K, V, a group of their heads, or MLA's one buffer."""
@@ -63,12 +60,6 @@ def _by_layer(pool: Any, host: Any) -> Any:
             return host.permute(3, 0, 2, 1, 4)
         case _:
             return host.transpose(0, 1)
-
-
-def by_page(part: Part, page_size: int) -> Part:
-    """The same bytes, with a page as the slot."""
-    device = [layer[: len(layer) // page_size * page_size].unflatten(0, (-1, page_size)) for layer in part.device]
-    return Part(device, [layer.unsqueeze(1) for layer in part.host])
 
 
 def layer_numbers(pool: Any) -> dict[int, int]:

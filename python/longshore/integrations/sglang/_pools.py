@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,12 +13,11 @@ from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, MLABufferInfo
 from sglang.srt.mem_cache.pool_host import common, mha, mla
 from sglang.srt.mem_cache.storage.mmap.mmap_allocator import hugepage_size_requested
 
-from longshore import _native, _views
-from longshore.integrations.sglang import _packing
+from longshore import pinned_zeros
+from longshore.integrations.sglang import _own_bytes
 from longshore.integrations.sglang._carrier import Carrier
 from longshore.integrations.sglang._layouts import LAYOUTS
 from longshore.integrations.sglang._settings import server_argument
-from longshore.kv import _PinningLog
 
 _log = logging.getLogger(__package__)
 
@@ -30,7 +28,8 @@ _CLASSES = (mha.MHATokenToKVPoolHost, mha.AsymmetricMHATokenToKVPoolHost, mla.ML
 class _Build:
     device: Any = None
     """Where the cache is, if the pool is ours."""
-    packed: bool = False
+    own_options: dict[str, Any] | None = None
+    """Those of our own pool, if the slots lie there and not in SGLang's buffer."""
     pinning_seconds: float = 0.0
 
 
@@ -76,8 +75,8 @@ def build_pool(original: Callable[..., None], unhooked: list[str], pool: Any, *a
         _log.error("LONGSHORE IS OFF, though LONGSHORE_SGLANG is set: SGLang did not hook %s", ", ".join(unhooked))
     elif reason := refusal(pool, info, layout, pin_memory):
         _log.warning("Longshore leaves %s to SGLang: %s", type(pool).__name__, reason)
-    build = _Build() if unhooked or reason else _Build(info.device, _packing.packs(info.dtype))
-    if build.packed:
+    build = _Build() if unhooked or reason else _Build(info.device, _own_bytes.pool_options(info.dtype))
+    if build.own_options:
         call.arguments["pin_memory"] = False  # SGLang's own buffer will have no memory.
 
     token = _build.set(build)
@@ -91,19 +90,19 @@ def build_pool(original: Callable[..., None], unhooked: list[str], pool: Any, *a
 
 
 def _take_over(pool: Any, build: _Build) -> None:
-    start = time.monotonic()
-    carrier = pool.longshore_carrier = Carrier(pool, build.packed)
-    if build.packed:
+    start, own = time.monotonic(), build.own_options or {}
+    carrier = pool.longshore_carrier = Carrier(pool, build.own_options)
+    if build.own_options:
         build.pinning_seconds = time.monotonic() - start
-        _packing.forbid_reading(pool)
+        _own_bytes.forbid_reading(pool)
     pool.backup_from_device_all_layer = carrier.backup_from_device_all_layer
     pool.load_to_device_per_layer = carrier.load_to_device_per_layer
-    # SGLang then leaves a save's host indices on the host, where the copy engine needs them.
+    # Saves share staging memory, as SGLang's staged ones do, so it keeps them on one stream.
     pool.can_use_write_back_jit = pool.layout in ("page_first", "page_unified")
     _log.info(
         "Longshore carries the %s pool: %s, %.2f GB pinned in %.1f s, block quota %d for loads and %d for saves",
         pool.pool_label,
-        "packed" if build.packed else pool.layout,
+        "packed" if "packed" in own else own.get("layout", pool.layout),
         pool.size * pool.size_per_token / 1e9,
         build.pinning_seconds,
         *carrier.quotas(),
@@ -123,7 +122,7 @@ def alloc_with_host_register(
     original: Callable[..., Any], dims: Any, dtype: Any, device: str, pin_memory: bool, allocator: Any, **kwargs: Any
 ) -> Any:
     build, start = _ours(), time.monotonic()
-    if build and build.packed:
+    if build and build.own_options:
         return torch.empty(dims, dtype=dtype, device="meta")
     is_plain = type(allocator) is common.HostTensorAllocator and not common.hip_host_memory_is_gtt(allocator)
     # A storage back end's memory, hugetlb pages and ROCm's GTT are the operator's choices, and stay.
@@ -137,9 +136,7 @@ def alloc_with_host_register(
 
 
 def _registered(dims: Any, dtype: Any, device: Any) -> Any:
-    beside = torch.empty(0, device=device)
-    memory = _native.allocate_registered(math.prod(dims) * dtype.itemsize, beside, _PinningLog())
-    buffer = torch.frombuffer(_views.as_bytes(memory), dtype=dtype).view(dims)
+    buffer = pinned_zeros(dims, torch.empty(0, dtype=dtype, device=device))
     setattr(buffer, common._CUDA_HOST_REGISTERED_RANGES_ATTR, [])  # There is nothing for SGLang to unregister.
     common._mlock_host_buffer(buffer)
     return buffer

@@ -4,11 +4,15 @@ import os
 from typing import Any
 
 
+def choice(name: str, default: str, other: str) -> str:
+    value = os.environ.get(name) or default
+    if value not in (default, other):
+        raise ValueError(f"{name}: expected {default} or {other}, found {value!r}")
+    return value
+
+
 def switch(name: str) -> bool:
-    value = os.environ.get(name) or "0"
-    if value not in ("0", "1"):
-        raise ValueError(f"{name}: expected 0 or 1, found {value!r}")
-    return value == "1"
+    return choice(name, "0", "1") == "1"
 
 
 def server_argument(namespace: str, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Hooks on SGLang's transfer engine, whose streams, events and loop over the layers stay its own."""
+"""Hooks on SGLang's controller and transfer engine, whose streams, events and loop over the layers stay its own."""
 
 import logging
 from collections.abc import Callable
@@ -12,6 +12,22 @@ from longshore.kv import Transfer
 _log = logging.getLogger(__package__)
 
 _announced: set[type] = set()
+
+
+def move_indices(original: Callable[..., Any], self: Any, host_indices: Any, device_indices: Any) -> Any:
+    """The copy engine needs a transfer's host indices on the host, where they are until this call."""
+    is_ours = getattr(self.mem_pool_host, "longshore_carrier", None)
+    return (host_indices, device_indices) if is_ours else original(self, host_indices, device_indices)
+
+
+def move_pool_indices(
+    original: Callable[..., Any], self: Any, host_pool: Any, host_indices: Any, device_indices: Any, **kwargs: Any
+) -> Any:
+    """The same for one pool of several."""
+    is_ours = getattr(host_pool, "longshore_carrier", None)
+    return (
+        (host_indices, device_indices) if is_ours else original(self, host_pool, host_indices, device_indices, **kwargs)
+    )
 
 
 def submit_device_to_host(original: Callable[..., Any], self: Any, transfers: Any, *args: Any, **kwargs: Any) -> Any:

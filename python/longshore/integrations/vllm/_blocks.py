@@ -7,49 +7,42 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-# About the share of the link that a kernel's save reaches. The copy engine fills it, but takes whole slots only.
-_WORTH_A_WHOLE_SLOT = 0.75
-
 
 class Group(NamedTuple):
     """Where a cache group's blocks lie among the pool's layers."""
 
-    loaded: list[int]
-    stored: list[int]
+    layers: list[int]
     block_bytes: int
 
 
-def layers_and_groups(kv_caches: Any) -> tuple[list[Any], list[Group]]:
+def layers_and_groups(kv_caches: Any) -> tuple[list[tuple[Any, ...]], list[Group]]:
     """Groups overlay the same tensors, and each may pad a page differently, so a tensor is cut wherever
-    some group's data ends. A load then never writes a group's padding."""
-    ends: dict[int, set[int]] = {}
-    for refs in kv_caches.group_data_refs:
-        for ref in refs:
-            ends.setdefault(ref.tensor_idx, {0}).add(ref.page_size_bytes)
-    # First pieces come first, which keeps a group's layers together.
-    pieces = sorted(
-        (nth, tensor, start, end)
-        for tensor, cuts in ends.items()
-        for nth, (start, end) in enumerate(pairwise(sorted(cuts)))
-    )
-    pages = [cache.tensor.view(torch.int8).view(-1, cache.page_size_bytes) for cache in kv_caches.tensors]
-    layers = [pages[tensor][:, start:end] for _, tensor, start, end in pieces]
-    widths = [end - start for _, _, start, end in pieces]
+    some group's data ends. A transfer then never touches a group's padding.
+
+    vLLM waits for whole jobs, never for a layer. So all pieces that the same groups use are one layer of the pool,
+    and a block of them is one run of bytes on the host.
+    """
+    reaches = [
+        {ref.tensor_idx: ref.page_size_bytes for ref in sorted(refs, key=lambda ref: ref.page_size_bytes)}
+        for refs in kv_caches.group_data_refs
+    ]
+    pieces: dict[frozenset[int], list[Any]] = {}
+    for n, cache in enumerate(kv_caches.tensors):
+        pages = cache.tensor.view(torch.int8).view(-1, cache.page_size_bytes)
+        for start, end in pairwise(sorted({0, *(reach.get(n, 0) for reach in reaches)})):
+            users = frozenset(group for group, reach in enumerate(reaches) if end <= reach.get(n, 0))
+            pieces.setdefault(users, []).append(pages[:, start:end])
 
     groups = []
-    for refs in kv_caches.group_data_refs:
-        reach = {ref.tensor_idx: ref.page_size_bytes for ref in sorted(refs, key=lambda ref: ref.page_size_bytes)}
-        own = [n for n, (_, tensor, _, end) in enumerate(pieces) if end <= reach.get(tensor, 0)]
-        block_bytes = sum(widths[n] for n in own)
-        stored = list(range(len(layers))) if block_bytes >= _WORTH_A_WHOLE_SLOT * sum(widths) else own
-        groups.append(Group(own, stored, block_bytes))
-    return layers, groups
+    for group, reach in enumerate(reaches):
+        groups.append(Group([layer for layer, users in enumerate(pieces) if group in users], sum(reach.values())))
+    return [tuple(layer) for layer in pieces.values()], groups
 
 
-def as_bfloat16(layer: Any) -> Any:
+def as_bfloat16(piece: Any) -> Any:
     """vLLM hands over bytes. Those that cannot be whole values, such as another kind of state, stay bytes."""
-    is_even = not (layer.shape[1] | layer.stride(0) | layer.storage_offset()) % 2
-    return layer.view(torch.bfloat16) if is_even else layer
+    is_even = not (piece.shape[1] | piece.stride(0) | piece.storage_offset()) % 2
+    return piece.view(torch.bfloat16) if is_even else piece
 
 
 def blocks_and_slots(gpu_spec: Any, chunk_ids: Any, blocks_per_chunk: int) -> Iterator[tuple[Any, Any]]:

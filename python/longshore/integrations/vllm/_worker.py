@@ -8,7 +8,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 
-from longshore import _native, kv
+from longshore import kv
 from longshore.integrations._counters import Counters, Totals
 from longshore.integrations.vllm._blocks import as_bfloat16, blocks_and_slots, layers_and_groups
 
@@ -45,7 +45,7 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
     ) -> None:
         layers, self._groups = layers_and_groups(kv_caches)
         if packed:
-            layers = [as_bfloat16(layer) for layer in layers]
+            layers = [tuple(map(as_bfloat16, layer)) for layer in layers]
         slots, start = chunks * blocks_per_chunk, time.monotonic()
         # vLLM starts even if not one chunk fits, and then submits no jobs.
         self._pool = kv.HostPool(
@@ -54,15 +54,15 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         _log.info(
             "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s",
             chunks,
-            slots * sum(layer[0].nbytes for layer in layers) / 1e9,
+            self._pool.nbytes / 1e9,
             time.monotonic() - start,
-            _native.block_quota(self._pool._pool),
+            self._pool.block_quota,
             ", packed" if packed else "",
             ", shared by all ranks" if name else "",
         )
         self._blocks_per_chunk = blocks_per_chunk
         self._counters = Counters(_log, "KV offloading")
-        self._queues = [_Queue(direction, layers[0].device) for direction in ("save", "load", "load")]
+        self._queues = [_Queue(direction, layers[0][0].device) for direction in ("save", "load", "load")]
         self._stores, self._loads, self._expedited_loads = self._queues
 
     def submit_store(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
@@ -108,12 +108,8 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         if queue.stream is not None:
             # The model may still be writing the blocks of a store, or zeroing those of a load.
             queue.stream.wait_stream(torch.cuda.current_stream(queue.stream.device_index))
-        transfers = [
-            self._pool.save(blocks, slots, group.stored, queue.stream)
-            if queue is self._stores
-            else self._pool.load(blocks, slots, group.loaded, queue.stream)
-            for group, blocks, slots in work
-        ]
+        send = self._pool.save if queue is self._stores else self._pool.load
+        transfers = [send(blocks, slots, group.layers, queue.stream) for group, blocks, slots in work]
         queue.jobs.append(_Job(job_id, transfers, sum(group.block_bytes * len(blocks) for group, blocks, _ in work)))
         for transfer in transfers:
             self._counters.add(queue.direction, transfer)
