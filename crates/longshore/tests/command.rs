@@ -55,6 +55,22 @@ fn the_benchmark_takes_a_models_shape_and_sweeps_the_quota() {
 }
 
 #[test]
+fn the_benchmark_shows_both_carriers() {
+    for device in devices() {
+        let words = ["bench", "kv", "--shape", "3x64", "--tokens", "128", "--layout", "page_major"];
+        let report =
+            json(&[&words[..], &["--carrier", "kernel,copy_engine", "--device", &device.to_string()]].concat());
+        let expected: &[_] = if device.is_cpu() { &["cpu"] } else { &["kernel", "copy_engine"] };
+        for field in ["load_carrier", "save_carrier"] {
+            assert_eq!(
+                Vec::from_iter(report["results"].as_array().unwrap().iter().map(|result| &result[field])),
+                expected
+            );
+        }
+    }
+}
+
+#[test]
 fn the_benchmark_shows_what_packing_reaches() {
     for device in devices() {
         let cases = ["--case", "llama70b-tp8-p1", "--case", "deepseek-fp8-p64"];

@@ -12,13 +12,13 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, ValueEnum};
 
-use crate::kv::Layout;
+use crate::kv::{Carrier, Layout};
 use crate::{Device, Result};
 use case::Case;
 use model::{Model, Rank};
 use report::Report;
 use shape::Shape;
-use trial::{Trial, link_rates};
+use trial::{Setting, Trial, link_rates};
 
 const SWEPT_QUOTAS: [u32; 7] = [1, 2, 4, 8, 16, 32, 64];
 
@@ -47,9 +47,12 @@ pub struct Arguments {
     /// The tokens to move, of a pool four times as large [default: 8192, or as many as fit]
     #[arg(long, value_name = "N")]
     tokens: Option<NonZeroUsize>,
-    /// page_first or layer_first [default: page_first]
+    /// page_first, layer_first or page_major [default: page_first]
     #[arg(long)]
     layout: Option<Layout>,
+    /// kernel or copy_engine; kernel,copy_engine shows both [default: the better for each transfer]
+    #[arg(long = "carrier", value_name = "CARRIER", value_delimiter = ',')]
+    carriers: Vec<Carrier>,
     /// The most blocks that a kernel may use [default: the device's]
     #[arg(long, value_name = "N")]
     block_quota: Option<NonZeroU32>,
@@ -80,6 +83,12 @@ impl Arguments {
             true => SWEPT_QUOTAS.map(Some).to_vec(),
             false => vec![self.block_quota.map(NonZeroU32::get)],
         };
+        let carriers = match self.carriers.is_empty() || device.is_cpu() {
+            true => vec![None],
+            false => self.carriers.iter().copied().map(Some).collect(),
+        };
+        let with_quotas = |&carrier| quotas.iter().map(move |&block_quota| Setting { carrier, block_quota });
+        let settings: Vec<_> = carriers.iter().flat_map(with_quotas).collect();
 
         let progress = super::progress(trials.len());
         progress.set_message("timing one large copy");
@@ -87,7 +96,7 @@ impl Arguments {
         let mut report = Report::new(device, link, self.sweep_quota || self.block_quota.is_some());
         for trial in &trials {
             progress.inc(1);
-            report.results.extend(trial.run(self.layout.unwrap_or_default(), self.packed, &quotas, &progress)?);
+            report.results.extend(trial.run(self.layout.unwrap_or_default(), self.packed, &settings, &progress)?);
         }
         Ok(report)
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::Case;
 use crate::Device;
+use crate::kv::Carrier;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -21,6 +22,12 @@ pub struct Report {
 pub struct Rates {
     load_gb_per_s: f64,
     save_gb_per_s: f64,
+}
+
+#[derive(Serialize)]
+pub struct Carriers {
+    load_carrier: String,
+    save_carrier: String,
 }
 
 #[derive(Serialize)]
@@ -41,6 +48,8 @@ pub struct Measured {
     block_quota: Option<u32>,
     #[serde(flatten)]
     rates: Rates,
+    #[serde(flatten)]
+    carriers: Carriers,
     /// Bytes delivered over bytes on the link, for a packed pool.
     packing_ratio: Option<f64>,
 }
@@ -63,8 +72,21 @@ impl Rates {
     }
 }
 
+impl Carriers {
+    pub fn new(load: Carrier, save: Carrier) -> Self {
+        Self { load_carrier: load.to_string(), save_carrier: save.to_string() }
+    }
+}
+
 impl Measured {
-    pub fn new(case: &Case, tokens: usize, block_quota: Option<u32>, rates: Rates, packing_ratio: Option<f64>) -> Self {
+    pub fn new(
+        case: &Case,
+        tokens: usize,
+        block_quota: Option<u32>,
+        rates: Rates,
+        carriers: Carriers,
+        packing_ratio: Option<f64>,
+    ) -> Self {
         let shape = &case.shape;
         Self {
             case: case.name.clone(),
@@ -78,6 +100,7 @@ impl Measured {
             tokens,
             block_quota,
             rates,
+            carriers,
             packing_ratio,
         }
     }
@@ -94,11 +117,12 @@ impl fmt::Display for Report {
         let packed = if self.results.iter().any(|result| result.packing_ratio.is_some()) { "  packed" } else { "" };
         writeln!(
             f,
-            "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link{packed}",
+            "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link{packed}  carried by",
             "case"
         )?;
-        for Measured { case, layers, row_bytes, is_plain, tokens, block_quota, rates, packing_ratio, .. } in
-            &self.results
+        for Measured {
+            case, layers, row_bytes, is_plain, tokens, block_quota, rates, carriers, packing_ratio, ..
+        } in &self.results
         {
             let rows = row_bytes.iter().map(usize::to_string).collect::<Vec<_>>().join("+");
             let rows = if *is_plain { &rows } else { "see below" };
@@ -106,7 +130,8 @@ impl fmt::Display for Report {
             let Rates { load_gb_per_s: load, save_gb_per_s: save } = rates;
             write!(f, "{case:width$}  {layers:>6}  {rows:>9}  {tokens:>6}  {quota:>5}")?;
             let ratio = packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x"));
-            writeln!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
+            write!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
+            writeln!(f, "  {}, {}", carriers.load_carrier, carriers.save_carrier)?;
         }
         if let Some(Measured { shape, bytes_per_token, .. }) = self.results.iter().find(|result| !result.is_plain) {
             writeln!(f, "\nThe shape is {shape}: {bytes_per_token} bytes a token.")?;

@@ -1,16 +1,15 @@
 //! One case: fill a cache, save it, wipe it, load it elsewhere, and check every byte.
 
 use std::num::NonZeroUsize;
-use std::time::Duration;
 
 use indicatif::ProgressBar;
 use longshore_runtime::internal::available_bytes;
 
 use super::Case;
-use super::report::{Measured, Rates};
+use super::report::{Carriers, Measured, Rates};
 use super::shape::Row;
 use crate::command::bench::median_seconds;
-use crate::kv::{HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
+use crate::kv::{Carrier, HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
 use crate::{Buffer, Device, Error, EventOptions, Result, Stream};
 
 const BULK_TOKENS: usize = 8192;
@@ -20,6 +19,13 @@ const SLOTS_PER_MOVED: usize = 4;
 const INDEX_BYTES: usize = 16;
 /// The most that the CPU's cache takes by default: beyond any processor's caches, and still quick.
 const CPU_BYTES: u64 = 512 << 20;
+
+/// What differs between the pools of one trial.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub carrier: Option<Carrier>,
+    pub block_quota: Option<u32>,
+}
 
 pub struct Trial<'a> {
     device: Device,
@@ -58,7 +64,7 @@ impl<'a> Trial<'a> {
         &self,
         layout: Layout,
         packed: bool,
-        quotas: &[Option<u32>],
+        settings: &[Setting],
         progress: &ProgressBar,
     ) -> Result<Vec<Measured>> {
         let Self { device, case, pages } = *self;
@@ -78,26 +84,25 @@ impl<'a> Trial<'a> {
             let buffer = device.allocate(size_of_val(slots))?;
             stream.write(&buffer, slots).and_then(|()| Indices::in_buffer::<i64>(buffer))
         };
-        let (from_list, parked_list, to_list) = (on_device(&from)?, on_device(&parked)?, on_device(&to)?);
+        // As under SGLang, the cache's indices are on the GPU and the pool's on the host.
+        let (from_list, to_list) = (on_device(&from)?, on_device(&to)?);
         let step = |what: &str| progress.set_message(format!("{}: {what}", case.name));
 
-        let measure = |&quota: &Option<u32>| {
+        let measure = |setting: &Setting| {
             step("pinning");
             let options = PoolOptions::new(slots).page_slots(page_slots).layout(layout).packed(packed);
-            let pool = HostPool::new(&cache, &quota.into_iter().fold(options, PoolOptions::block_quota))?;
+            let options = setting.carrier.into_iter().fold(options, PoolOptions::carrier);
+            let pool = HostPool::new(&cache, &setting.block_quota.into_iter().fold(options, PoolOptions::block_quota))?;
             step("filling");
             for (n, (rows, is_bf16)) in buffers() {
                 stream.write(rows.buffer(), &contents(n, rows, &from, is_bf16))?;
             }
-            // As in SGLang, all indices are on the GPU but a save's host indices.
             step("saving");
-            let save = median_seconds(|| time(pool.save(&from_list, &parked, &stream)?))?;
+            let (save, saved) = timed(|| pool.save(&from_list, &parked, &stream))?;
             cache.iter().flatten().try_for_each(|rows| stream.fill(rows.buffer(), 0))?;
             step("loading");
-            let load = median_seconds(|| time(pool.load(&to_list, &parked_list, &stream)?))?;
-            let once_more = pool.load(&to_list, &parked_list, &stream)?;
-            once_more.synchronize()?;
-            let ratio = once_more.link_bytes()?.filter(|_| packed).map(|link| once_more.bytes() as f64 / link as f64);
+            let (load, loaded) = timed(|| pool.load(&to_list, &parked, &stream))?;
+            let ratio = loaded.link_bytes()?.filter(|_| packed).map(|link| loaded.bytes() as f64 / link as f64);
             step("checking");
             for (n, (rows, is_bf16)) in buffers() {
                 if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to, is_bf16) {
@@ -109,10 +114,11 @@ impl<'a> Trial<'a> {
                 pages * case.page_tokens,
                 (!device.is_cpu()).then(|| pool.block_quota()),
                 Rates::new(self.bytes(), load, save),
+                Carriers::new(loaded.carrier(), saved.carrier()),
                 ratio,
             ))
         };
-        quotas.iter().map(measure).collect()
+        settings.iter().map(measure).collect()
     }
 
     fn random_pages(&self, seed: u64) -> Vec<i64> {
@@ -141,9 +147,10 @@ fn contents(n: usize, rows: &Rows, slots: &[i64], is_bf16: bool) -> Vec<u8> {
     bytes
 }
 
-fn time(transfer: Transfer) -> Result<Duration> {
-    transfer.synchronize()?;
-    Ok(transfer.elapsed()?.unwrap_or_default())
+/// The median seconds of a transfer, and one more of it that has ended.
+fn timed(start: impl Fn() -> Result<Transfer>) -> Result<(f64, Transfer)> {
+    let run = || start().and_then(|transfer| transfer.synchronize().map(|()| transfer));
+    Ok((median_seconds(|| Ok(run()?.elapsed()?.unwrap_or_default()))?, run()?))
 }
 
 /// One plain copy between pinned and device memory, each way: the limit of any transfer.
