@@ -2,29 +2,47 @@
 
     PYTHONPATH=$(scripts/engines) python benches/engines_sglang.py [LAYOUT]
 
-SGLang compiles its own kernels with nvcc when they are first used.
+"page_major" is Longshore with that layout in place of SGLang's. SGLang compiles its own kernels with nvcc
+when they are first used.
 """
 
-import argparse
 import contextlib
 import os
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
-from engines_common import SMALL_TOKENS, SMALLER_QUOTA, Bench
+from engines_common import SMALL_TOKENS, Bench, arguments, turn_tokens
 from kv_cases import BULK_TOKENS, CASES, POOL_TOKENS, Case
 from kv_timing import Work
 
 import sglang_rig as rig  # isort: skip
 
+Submit = Callable[[], Any]
+
+
+def joined(submit: Submit) -> Work:
+    return lambda: submit().finish_event.wait()
+
+
+def timed(submit: Submit) -> Callable[[], float]:
+    """By the events that SGLang's metrics use."""
+
+    def run() -> float:
+        completion = submit()
+        completion.finish_event.synchronize()
+        return completion.start_event.elapsed_time(completion.finish_event) / 1e3
+
+    return run
+
 
 def build_pools(bench: Bench, case: Case, cache: torch.Tensor, layout: str) -> dict[str, Any]:
     info = (rig.mha_info if case.buffers_per_layer == 2 else rig.mla_info)(*cache, case.page_tokens)
     settings = {"Longshore": contextlib.nullcontext(), "SGLang": rig.without_longshore()}
-    settings[f"quota {SMALLER_QUOTA}"] = mock.patch.dict(os.environ, SGLANG_HICACHE_LOAD_BLOCK_QUOTA=str(SMALLER_QUOTA))
+    settings["page_major"] = mock.patch.dict(os.environ, LONGSHORE_SGLANG_LAYOUT="page_major")
     pools = {}
     for name, setting in settings.items():
         start = time.perf_counter()
@@ -34,7 +52,7 @@ def build_pools(bench: Bench, case: Case, cache: torch.Tensor, layout: str) -> d
     return pools
 
 
-def run(bench: Bench, case: Case, layout: str) -> tuple[float, float]:
+def run(bench: Bench, case: Case, layout: str, is_quick: bool) -> tuple[float, float]:
     """How many times as fast a bulk load is with Longshore, and a small one."""
     shape = (case.buffers_per_layer, case.layers, POOL_TOKENS, 1, -1)
     cache = bench.memory[: case.token_bytes * POOL_TOKENS].view(shape).view(torch.bfloat16)
@@ -42,31 +60,37 @@ def run(bench: Bench, case: Case, layout: str) -> tuple[float, float]:
     layer_events = [torch.cuda.Event() for _ in range(case.layers)]
 
     def slots(tokens: int, seed: int) -> torch.Tensor:
-        return torch.from_numpy(case.random_pages(tokens, seed))
+        return torch.from_numpy(case.as_in_a_server(tokens, seed))
 
-    def saver(pool: Any) -> Work:
-        transfers = [rig.transfer(pool, slots(BULK_TOKENS, 2), slots(BULK_TOKENS, 3), is_save=True)]
-        return lambda: engine.submit_device_to_host(transfers).finish_event.wait()
+    def saver(pool: Any, tokens: int) -> Submit:
+        transfers = [rig.transfer(pool, slots(tokens, 2), slots(tokens, 3), is_save=True)]
+        return lambda: engine.submit_device_to_host(transfers)
 
-    def loader(pool: Any, tokens: int) -> Work:
+    def loader(pool: Any, tokens: int) -> Submit:
         transfers = [rig.transfer(pool, slots(tokens, 2), slots(tokens, 1))]
         return lambda: engine.submit_host_to_device(
             transfers, transfer_layer_id_max=case.layers, on_layer_done=lambda layer: layer_events[layer].record()
-        ).finish_event.wait()
+        )
 
     def rows(seed: int) -> torch.Tensor:
         return cache.view(torch.int16)[:, :, slots(BULK_TOKENS, seed).cuda()]
 
-    saves = {name: saver(pools[name]) for name in ("Longshore", "SGLang")}
-    loads = {name: loader(pool, BULK_TOKENS) for name, pool in pools.items()}
-    small_loads = {name: loader(pools[name], SMALL_TOKENS) for name in saves}
-    for name, pool in pools.items():
-        bench.check(case, name, rows, saver(pool), loads[name])
+    saves, loads, small_loads = (
+        {name: joined(make(pool, tokens)) for name, pool in pools.items()}
+        for make, tokens in ((saver, BULK_TOKENS), (loader, BULK_TOKENS), (loader, SMALL_TOKENS))
+    )
+    for name in pools:
+        bench.check(case, name, rows, saves[name], loads[name])
 
     bulk = bench.rates("Bulk load", case.name, True, BULK_TOKENS * case.token_bytes, loads)
     bench.rates("Bulk save", case.name, False, BULK_TOKENS * case.token_bytes, saves)
-    small = bench.small_loads(case, small_loads)
-    bench.slowdowns(case, loads, saves)
+    small, turn = bench.small_loads(case, small_loads), turn_tokens(case)
+    for what, make, works in (("load", loader, loads), ("save", saver, saves)):
+        bench.turns(
+            case, what, turn * case.token_bytes, {name: timed(make(pool, turn)) for name, pool in pools.items()}
+        )
+        if not is_quick:
+            bench.slowdowns(case, what, works)
     torch.cuda.synchronize()
     for pool in pools.values():
         pool.destroy()
@@ -74,15 +98,13 @@ def run(bench: Bench, case: Case, layout: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = arguments(__doc__)
     parser.add_argument(
         "layout", nargs="?", default="page_first", choices=["page_first", "layer_first", "page_unified"]
     )
-    parser.add_argument("--case", action="append", choices=[case.name for case in CASES], help="run only this case")
-    arguments = parser.parse_args()
-
-    bench = Bench()
-    gains = [run(bench, case, arguments.layout) for case in CASES if not arguments.case or case.name in arguments.case]
+    options, bench = parser.parse_args(), Bench()
+    cases = [case for case in CASES if not options.case or case.name in options.case]
+    gains = [run(bench, case, options.layout, options.quick) for case in cases]
     bench.print()
     for what, ratios in zip(("Bulk", "Small"), zip(*gains, strict=True), strict=True):
         print(f"\n{what} loads: {statistics.geometric_mean(ratios):.2f} times as fast, and {min(ratios):.2f} at least.")

@@ -8,6 +8,7 @@ import numpy as np
 
 POOL_TOKENS = 32768
 BULK_TOKENS = 8192
+RUN_TOKENS = 256
 
 
 class Case(NamedTuple):
@@ -25,6 +26,11 @@ class Case(NamedTuple):
     def random_pages(self, tokens: int, seed: int, of: int = POOL_TOKENS) -> np.ndarray:
         pages = np.random.default_rng(seed).permutation(of // self.page_tokens)[: tokens // self.page_tokens]
         return (pages[:, None] * self.page_tokens + np.arange(self.page_tokens)).ravel()
+
+    def as_in_a_server(self, tokens: int, seed: int) -> np.ndarray:
+        """Random pages too, but one-token pages come in runs."""
+        runs = self._replace(page_tokens=RUN_TOKENS) if self.page_tokens == 1 else self
+        return runs.random_pages(POOL_TOKENS, seed)[:tokens]
 
 
 def _read() -> list[Case]:

@@ -10,7 +10,8 @@ import sys
 
 import torch
 from kv_cases import BULK_TOKENS, CASES, POOL_TOKENS, Case
-from kv_timing import Link, Model, Tables, Work, in_turns
+from kv_models import Model
+from kv_timing import Link, Tables, Work, in_turns
 
 from longshore import kv
 
@@ -29,7 +30,7 @@ class Contest:
             for name in ("packed", "plain")
         }
         source, self.host, target = (torch.from_numpy(case.random_pages(BULK_TOKENS, seed)) for seed in (3, 2, 1))
-        self.source, self.host_on_gpu, self.target = source.cuda(), self.host.cuda(), target.cuda()
+        self.source, self.target = source.cuda(), target.cuda()
 
     def fill(self, sample: torch.Tensor | None) -> None:
         """With copies of `sample`, or else with random bits."""
@@ -45,7 +46,7 @@ class Contest:
         return {name: lambda pool=pool: pool.save(self.source, self.host) for name, pool in self.pools.items()}
 
     def loads(self) -> dict[str, Work]:
-        return {name: lambda pool=pool: pool.load(self.target, self.host_on_gpu) for name, pool in self.pools.items()}
+        return {name: lambda pool=pool: pool.load(self.target, self.host) for name, pool in self.pools.items()}
 
     def check(self) -> float:
         """Every bit comes back from the packed pool. Returns the ratio that it reached."""
@@ -60,7 +61,8 @@ class Contest:
 
 
 def main(sample_path: str) -> None:
-    sample, link, models, tables = torch.load(sample_path).cuda(), Link(), Model.decode_and_prefill(), Tables()
+    sample, link, tables = torch.load(sample_path).cuda(), Link(), Tables()
+    decode = Model.named(["decode"])["decode"]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Rates are GB/s.")
     for case in BF16_CASES:
         contest, size = Contest(case), BULK_TOKENS * case.token_bytes
@@ -77,9 +79,8 @@ def main(sample_path: str) -> None:
                 cells = {"link": link_rate / 1e9, "plain": plain / 1e9, "packed": packed / 1e9}
                 shares = {"of link": packed / link_rate, "of plain": packed / plain, "ratio": ratio}
                 if values is not None:
-                    shares |= {
-                        f"decode, {name}": value for name, value in models["decode"].slowdowns(rivals, 3).items()
-                    }
+                    _, beside = decode.beside_each(copy, rivals, size, 3)
+                    shares |= {f"decode, {name}": result.slowdown for name, result in beside.items()}
                 row = tables[f"Bulk {what}, {data}"][case.name]
                 row |= {name: f"{rate:.1f}" for name, rate in cells.items()}
                 row |= {name: f"{share:.3f}" for name, share in shares.items()}

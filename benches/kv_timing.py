@@ -33,13 +33,18 @@ def wall_seconds(work: Work) -> float:
 
 
 def in_turns(rivals: dict[str, Work], rounds: int, timer: Callable[[Work], float] = stream_seconds) -> dict[str, float]:
-    """Each rival's median, after a round to warm up."""
+    """Each rival's median."""
+    return {name: statistics.median(seconds) for name, seconds in _turns(rivals, rounds, timer).items()}
+
+
+def _turns(rivals: dict[str, Work], rounds: int, timer: Callable[[Work], float]) -> dict[str, list[float]]:
+    """Each rival's times, after a round to warm up."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds + 1):
         for name, work in rivals.items():
             torch.cuda.synchronize()
             times[name].append(timer(work))
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: seconds[1:] for name, seconds in times.items()}
 
 
 class Link:
@@ -50,12 +55,30 @@ class Link:
     def __init__(self) -> None:
         self._on_gpu = torch.randint(0, 256, (self.BYTES,), dtype=torch.uint8, device="cuda")
         self._pinned = self._on_gpu.cpu().pin_memory()
+        on_gpu, pinned = self._on_gpu.view(2, -1), self._pinned.view(2, -1)
+        self._halves = (on_gpu[0], pinned[0]), (pinned[1], on_gpu[1])
+        self._streams = torch.cuda.Stream(), torch.cuda.Stream()
 
     def inward(self) -> None:
         self._on_gpu.copy_(self._pinned, non_blocking=True)
 
     def outward(self) -> None:
         self._pinned.copy_(self._on_gpu, non_blocking=True)
+
+    def both_ways(self) -> None:
+        """Half of the bytes each way, at once, twice."""
+        for (dst, src), stream in zip(self._halves, self._streams, strict=True):
+            with torch.cuda.stream(stream):
+                for _ in range(2):
+                    dst.copy_(src, non_blocking=True)
+
+
+def shares_of_link(link: Work, rivals: dict[str, Work], size: int, rounds: int) -> tuple[float, dict[str, float]]:
+    """The link's rate, and each rival's median share of what the link gave in the same round."""
+    times = _turns({"link": link, **rivals}, rounds, stream_seconds)
+    rates = [Link.BYTES / seconds for seconds in times.pop("link")]
+    shares = {name: [size / took / rate for took, rate in zip(own, rates, strict=True)] for name, own in times.items()}
+    return statistics.median(rates), {name: statistics.median(own) for name, own in shares.items()}
 
 
 class Tables(collections.defaultdict):
@@ -71,47 +94,3 @@ class Tables(collections.defaultdict):
             lines += ["", title, "", f"| case | {' | '.join(columns)} |", "|" + "---|" * (len(columns) + 1)]
             lines += [f"| {name} | {' | '.join(cells.get(c, '') for c in columns)} |" for name, cells in rows.items()]
         return "\n".join(lines)
-
-
-class Model:
-    """Matrix products of an 8B model's MLP, replayed as a graph for some tens of milliseconds."""
-
-    def __init__(self, weights: list[torch.Tensor], tokens: int, replays: int, rest_seconds: float) -> None:
-        self._input = torch.randn(tokens, 4096, device="cuda", dtype=torch.bfloat16)
-        self._weights, self._replays, self._rest_seconds = weights, replays, rest_seconds
-        self._graph, self._side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        self._step()
-        with torch.cuda.graph(self._graph):
-            self._step()
-
-    @classmethod
-    def decode_and_prefill(cls) -> dict[str, "Model"]:
-        weights = [torch.randn(14336, 4096, device="cuda", dtype=torch.bfloat16) for _ in range(16)]
-        # Prefill runs into the card's power limit, and would be slower for whoever follows it closely.
-        return {"decode": cls(weights, 32, 50, 0), "prefill": cls(weights, 4096, 3, 0.1)}
-
-    def _step(self) -> None:
-        for weight in self._weights:
-            self._input @ weight.T
-
-    def seconds_beside(self, transfer: Work) -> float:
-        """The model's time while `transfer` is repeated without a pause on another stream."""
-        time.sleep(self._rest_seconds)
-        with torch.cuda.stream(self._side):
-            transfer()
-        start = event()
-        for _ in range(self._replays):
-            self._graph.replay()
-        end = event()
-        with torch.cuda.stream(self._side):
-            before = event()
-            while not end.query():
-                transfer()
-                before.synchronize()
-                before = event()
-        self._side.synchronize()  # The caller may go on to change the cache.
-        return start.elapsed_time(end) / 1e3
-
-    def slowdowns(self, transfers: dict[str, Work], rounds: int) -> dict[str, float]:
-        seconds = in_turns({"alone": lambda: time.sleep(0.001), **transfers}, rounds, self.seconds_beside)
-        return {name: seconds[name] / seconds["alone"] for name in transfers}
