@@ -17,7 +17,7 @@ import torch
 from kv_cases import BULK_TOKENS, Case
 from kv_models import Model
 from kv_rivals import Contest
-from kv_timing import Link, Tables, Work, event, in_turns, stream_seconds, wall_seconds
+from kv_timing import Link, Tables, Work, event, in_turns, wall_seconds
 
 OWN_COPY_BYTES = 256 << 10
 
@@ -59,11 +59,16 @@ def own_copy_seconds(transfer: Work, inward: bool) -> list[float]:
     for _ in range(15):
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
-            for _ in range(4):
+            # Long enough to outlast the host's part in them.
+            for _ in range(6):
                 transfer()
         time.sleep(random.uniform(0, 3e-4))
+        # By the host's clock, since an event before the copy may wait in the same queue.
         with torch.cuda.stream(own):
-            times.append(stream_seconds(lambda: pair[not inward].copy_(pair[inward], non_blocking=True)))
+            start = time.perf_counter()
+            pair[not inward].copy_(pair[inward], non_blocking=True)
+            own.synchronize()
+            times.append(time.perf_counter() - start)
     return times
 
 

@@ -20,6 +20,7 @@ Place = tuple[int, Sequence[int], Sequence[int]]
 def pinned_zeros(shape: Sequence[int], like: Any) -> Any:
     """Zeros on the host, with the library and dtype of the array `like`, and pinned for the GPU that holds it.
 
+    If `like` is on the host, that is torch's current GPU, and no GPU unless torch has started one.
     It is a pool's kind of memory: on that GPU's NUMA node, in huge pages where the system allows, and quick to
     make in gigabytes. It is freed with its last view.
     """

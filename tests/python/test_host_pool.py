@@ -57,7 +57,7 @@ def test_a_pool_over_the_callers_memory_writes_its_rows_alone(place, rng, carrie
     plain = rng.integers(1, 99, (2, 6, 8)).astype(np.int32)
     layers = [*map(place, plain)]
     memory = longshore.pinned_zeros((3, 2, 4, 9) if paged else (12, 2, 9), like=layers[0])
-    assert longshore.memory_kind(memory) == ("pinned" if place.name == "cuda" else "host")
+    assert longshore.memory_kind(memory) == ("pinned" if torch.cuda.is_initialized() else "host")
     memory += 7
     host_layers, host = [memory[:, 0, ..., :8], memory[:, 1, ..., :8]], np.array([4, 5, 6, 7, 1])
     with kv.HostPool.over(layers, host_layers, block_quota=3) as pool:

@@ -62,7 +62,7 @@ fn long_runs_go_by_the_copy_engine_and_the_rest_by_the_kernel() {
     alone(&[("LONGSHORE_CARRIER", "")], || {
         let random = &mut Rng::with_seed(1);
         let options = PoolOptions::new(700).layout(Layout::PageMajor).page_slots(64);
-        let mut rig = Rig::new(Stream::new(gpu).unwrap(), &[vec![8192, 4096], vec![4112]], 400, &options, random);
+        let mut rig = Rig::new(Stream::new(gpu).unwrap(), &[vec![16384, 8192], vec![8208]], 400, &options, random);
         let host: Vec<i64> = [690..691, 61..260, 600..603, 320..448, 5..6].into_iter().flatten().collect();
         for on_host in [false, true] {
             let [from, to] = [(); 2].map(|()| pick(random, 400, host.len(), 1));
@@ -87,13 +87,13 @@ fn long_runs_go_by_the_copy_engine_and_the_rest_by_the_kernel() {
     });
 }
 
-/// More chunks than there are staging buffers, in eight groups of layers, which in a page-first pool are strided.
+/// More than staging memory holds, in chunks of two bursts, and in eight groups of layers, which in a page-first pool are strided.
 #[test]
 fn each_layer_of_a_bulk_load_is_there_when_it_says() {
     let Some(gpu) = gpu() else { return };
     let random = &mut Rng::with_seed(2);
     let [stream, model] = [(); 2].map(|()| Stream::new(gpu).unwrap());
-    let (slots, width) = (256, 36 << 10);
+    let (slots, width) = (256, 52 << 10);
     let rows: Vec<Vec<u8>> =
         (0..8).map(|_| Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(slots * width))).collect();
     let cache: Vec<_> = rows.iter().map(|layer| [Rows::dense(on_device(&stream, layer), width).unwrap()]).collect();

@@ -64,7 +64,7 @@ fn a_load_waits_for_no_other_stream_and_a_save_takes_its_turn() {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
     alone(&[("LONGSHORE_CARRIER", "")], || {
         let (random, other) = (&mut Rng::with_seed(1), Stream::new(gpu).unwrap());
-        let mut pool = Rig::new(Stream::new(gpu).unwrap(), &[vec![1 << 20]], 12, &PoolOptions::new(12), random);
+        let mut pool = Rig::new(Stream::new(gpu).unwrap(), &[vec![3 << 20]], 12, &PoolOptions::new(12), random);
         let (own, slots) = (pool.stream.clone(), [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]);
         let each = |send: &dyn Fn(&[i64; 4], &Stream) -> Transfer| {
             [(&slots[0], &own), (&slots[1], &own), (&slots[2], &other)]

@@ -88,7 +88,7 @@ pub(crate) struct Launch<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Staged<'a> {
     pub layout: &'a StagingLayout,
-    /// The GPU's addresses of the staging buffer, and of the layout's places.
+    /// The GPU's addresses of the chunk's staging memory, and of the layout's places.
     pub memory: u64,
     pub places: u64,
     /// For a kernel that does not cross the link.

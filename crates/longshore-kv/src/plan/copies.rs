@@ -1,7 +1,7 @@
-//! The copies that carry a chunk over the link, and what each costs.
+//! The copies that carry a burst over the link, and what each costs.
 
 use super::shares::runs;
-use super::{Chunk, Geometry, MIB, Plan};
+use super::{Burst, Geometry, MIB, Plan};
 use crate::describe::{Sides, Strip};
 
 /// The bytes from which a copy pays: the copy engine then nearly fills the link, and the host keeps ahead of it.
@@ -49,11 +49,11 @@ impl Plan {
         &self,
         geometry: &Geometry,
         costs: CopyCosts,
-        chunk: &Chunk,
+        burst: &Burst,
         slots: Sides<Option<&[i64]>>,
     ) -> Vec<Copy> {
-        let (direction, mut copies) = (geometry.direction, Vec::new());
-        let slots = slots.map(|list| list.map_or(&[][..], |list| &list[chunk.positions.clone()]));
+        let (direction, chunk, mut copies) = (geometry.direction, &burst.chunk, Vec::new());
+        let slots = slots.map(|list| list.map_or(&[][..], |list| &list[burst.positions.clone()]));
         let (host, cache) = (direction.host(slots), direction.cache(slots));
         let mut add = |host: Spot, gpu: Spot, width: u64, rows: u64| {
             let spots = direction.sides(host, gpu);
@@ -67,30 +67,33 @@ impl Plan {
             }
         };
 
-        if let Some(layout) = chunk.layout.map(|n| &self.layouts[n]) {
+        if let Some(layout) = self.layout_of(chunk) {
             let unit = |n: usize| host[n * layout.unit_slots] as u64 / layout.unit_slots as u64;
-            for run in runs(host.len() / layout.unit_slots, |n| unit(n - 1) + 1 == unit(n)) {
-                for (strip, staged) in layout.copied() {
+            let runs = Vec::from_iter(runs(host.len() / layout.unit_slots, |n| unit(n - 1) + 1 == unit(n)));
+            let earlier = ((burst.positions.start - chunk.positions.start) / layout.unit_slots) as u64;
+            for (strip, staged) in layout.copied() {
+                for run in &runs {
                     let (mut n, pitch) = (run.start as u64, u64::from(staged.pitch));
                     while n < run.end as u64 {
                         let first = unit(n as usize);
                         let rows = (run.end as u64 - n).min(strip.rest_of_page(first));
-                        let gpu = Spot { buffer: None, address: u64::from(staged.offset) + n * pitch, pitch };
+                        let gpu =
+                            Spot { buffer: None, address: u64::from(staged.offset) + (earlier + n) * pitch, pitch };
                         add(spot(strip, first), gpu, strip.width, rows);
                         n += rows;
                     }
                 }
             }
         } else {
-            let strips: Vec<_> = chunk.pairs.clone().filter_map(|pair| geometry.direct_strips(pair)).collect();
-            for run in runs(host.len(), |n| (host[n - 1] + 1, cache[n - 1] + 1) == (host[n], cache[n])) {
-                for (on_host, in_cache) in &strips {
+            let runs = Vec::from_iter(runs(host.len(), |n| (host[n - 1] + 1, cache[n - 1] + 1) == (host[n], cache[n])));
+            for (on_host, in_cache) in chunk.pairs.clone().filter_map(|pair| geometry.direct_strips(pair)) {
+                for run in &runs {
                     let mut n = run.start;
                     while n < run.end {
                         let (from, to) = (host[n] as u64, cache[n] as u64);
                         let rows =
                             ((run.end - n) as u64).min(on_host.rest_of_page(from)).min(in_cache.rest_of_page(to));
-                        add(spot(on_host, from), spot(in_cache, to), on_host.width, rows);
+                        add(spot(&on_host, from), spot(&in_cache, to), on_host.width, rows);
                         n += rows as usize;
                     }
                 }

@@ -24,7 +24,7 @@ pub(crate) use policy::{Grid, Policy};
 use shares::{Share, Way};
 #[cfg(test)]
 pub(crate) use staging::StagedPlace;
-pub(crate) use staging::{STAGING_BUFFER_BYTES, StagingLayout};
+pub(crate) use staging::{BURST_BYTES, STAGING_BUFFERS, StagingLayout};
 
 use crate::describe::{Direction, Sides};
 
@@ -52,16 +52,24 @@ pub(crate) struct Chunk {
     pub layout: Option<usize>,
 }
 
+/// As much of a chunk as the copy engine carries before it gives way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Burst {
+    pub chunk: Chunk,
+    pub positions: Range<usize>,
+    /// Whether the caller's stream has nothing to do meanwhile, so that it could go there and save a hand-over.
+    pub inline: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     /// A kernel moves the rows all the way.
     Kernel(Chunk),
-    /// A kernel moves the rows from the cache to staging memory, for the next copy.
+    /// A kernel moves the rows from the cache to staging memory, for the next copies.
     Gather(Chunk),
-    /// The copy engine carries the rows over the link. It is `inline` if the caller's stream has nothing to
-    /// do meanwhile, so that the copy could go there and save a hand-over.
-    Copy { chunk: Chunk, inline: bool },
-    /// A kernel moves the rows of the last copy from staging memory to the cache.
+    /// The copy engine carries the rows over the link.
+    Copy(Burst),
+    /// A kernel moves the rows of the last copies from staging memory to the cache.
     Scatter(Chunk),
     /// These layers have arrived.
     Signal(Range<usize>),
@@ -82,7 +90,8 @@ pub(crate) struct Plan {
 impl Step {
     pub fn chunk(&self) -> Option<&Chunk> {
         match self {
-            Self::Kernel(chunk) | Self::Gather(chunk) | Self::Copy { chunk, .. } | Self::Scatter(chunk) => Some(chunk),
+            Self::Kernel(chunk) | Self::Gather(chunk) | Self::Scatter(chunk) => Some(chunk),
+            Self::Copy(burst) => Some(&burst.chunk),
             Self::Signal(_) => None,
         }
     }
@@ -103,18 +112,22 @@ impl Plan {
             plan.steps.push(Step::Signal(layers));
         }
         plan.mark_inline_copy();
-        plan.waits_its_turn = geometry.direction == Direction::Outward || policy.carrier == Some(Carrier::CopyEngine);
+        plan.waits_its_turn = geometry.direction == Direction::Outward || policy.forces_copies();
         plan
     }
 
     /// What crosses the link.
     pub fn carrier(&self) -> Carrier {
-        let copies = self.steps.iter().any(|step| matches!(step, Step::Copy { .. }));
+        let copies = self.steps.iter().any(|step| matches!(step, Step::Copy(_)));
         match self.steps.iter().any(|step| matches!(step, Step::Kernel(_))) {
             true if copies => Carrier::Both,
             false if copies => Carrier::CopyEngine,
             _ => Carrier::Kernel,
         }
+    }
+
+    pub fn layout_of(&self, chunk: &Chunk) -> Option<&StagingLayout> {
+        chunk.layout.map(|n| &self.layouts[n])
     }
 
     /// The lowest of the pairs that it moves.
@@ -127,26 +140,28 @@ impl Plan {
         if pairs.is_empty() || share.positions.is_empty() {
             return;
         }
-        let copy = |chunk| Step::Copy { chunk, inline: false };
+        let bursts = |chunk: &Chunk, unit: usize, units: usize| {
+            let burst = |positions| Step::Copy(Burst { chunk: chunk.clone(), positions, inline: false });
+            Vec::from_iter(evenly(&chunk.positions, unit, units).map(burst))
+        };
+        let whole = |pairs| Chunk { pairs, positions: share.positions.clone(), layout: None };
         match &share.way {
-            Way::Kernel => {
-                self.steps.push(Step::Kernel(Chunk { pairs, positions: share.positions.clone(), layout: None }))
-            }
+            Way::Kernel => self.steps.push(Step::Kernel(whole(pairs))),
             Way::Direct => {
-                for pairs in geometry.cut_to_fit(pairs, STAGING_BUFFER_BYTES) {
-                    let capacity = (STAGING_BUFFER_BYTES / geometry.link_bytes(&pairs)).max(1) as usize;
-                    let chunk = |positions| Chunk { pairs: pairs.clone(), positions, layout: None };
-                    self.steps.extend(evenly(&share.positions, 1, capacity).map(chunk).map(copy));
+                for pairs in geometry.cut_to_fit(pairs, BURST_BYTES) {
+                    let slots = (BURST_BYTES / geometry.link_bytes(&pairs)).max(1);
+                    self.steps.extend(bursts(&whole(pairs), 1, slots as usize));
                 }
             }
             Way::Staged { layouts } => {
                 for n in layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)) {
-                    let layout = &self.layouts[n];
-                    for positions in evenly(&share.positions, layout.unit_slots, layout.capacity) {
-                        let chunk = Chunk { pairs: layout.pairs.clone(), positions, layout: Some(n) };
+                    let StagingLayout { ref pairs, unit_slots, buffers, buffer_units, .. } = self.layouts[n];
+                    for positions in evenly(&share.positions, unit_slots, buffers * buffer_units) {
+                        let chunk = Chunk { pairs: pairs.clone(), positions, layout: Some(n) };
+                        let copies = bursts(&chunk, unit_slots, buffer_units);
                         self.steps.extend(match geometry.direction {
-                            Direction::Outward => [Step::Gather(chunk.clone()), copy(chunk)],
-                            _ => [copy(chunk.clone()), Step::Scatter(chunk)],
+                            Direction::Outward => [vec![Step::Gather(chunk)], copies].concat(),
+                            _ => [copies, vec![Step::Scatter(chunk)]].concat(),
                         });
                     }
                 }
@@ -158,7 +173,7 @@ impl Plan {
     fn mark_inline_copy(&mut self) {
         let gathers = matches!(self.steps.first(), Some(Step::Gather(_)));
         let mut marks = self.steps.iter_mut().filter_map(|step| match step {
-            Step::Copy { inline, .. } => Some(inline),
+            Step::Copy(burst) => Some(&mut burst.inline),
             _ => None,
         });
         if let Some(inline) = if gathers { marks.next_back() } else { marks.next() } {
@@ -167,10 +182,10 @@ impl Plan {
     }
 }
 
-/// Cuts whole units of `unit` positions into as few chunks of at most `capacity` units as will do, all much alike.
+/// Cuts whole units of `unit` positions into as few parts of at most `capacity` units as will do, all much alike.
 fn evenly(positions: &Range<usize>, unit: usize, capacity: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let (start, units) = (positions.start, positions.len() / unit);
-    let chunks = units.div_ceil(capacity);
-    let edge = move |n: usize| start + units * n / chunks * unit;
-    (0..chunks).map(move |n| edge(n)..edge(n + 1))
+    let parts = units.div_ceil(capacity);
+    let edge = move |n: usize| start + units * n / parts * unit;
+    (0..parts).map(move |n| edge(n)..edge(n + 1))
 }

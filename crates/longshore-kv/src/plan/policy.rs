@@ -85,17 +85,21 @@ impl Policy {
         })
     }
 
+    pub(super) fn forces_copies(self) -> bool {
+        self.carrier == Some(Carrier::CopyEngine)
+    }
+
     pub fn with_kernel_alone(self) -> Self {
         Self { carrier: Some(Carrier::Kernel), ..self }
     }
 
-    /// Whether the copy engine is worth considering for `count` slots. A kernel starts sooner.
+    /// Whether the copy engine is worth considering for `count` slots. A kernel starts some 20 µs sooner.
     pub fn may_copy(self, geometry: &Geometry, layers: &[Range<usize>], count: u64) -> bool {
         let least = match self.carrier {
             Some(Carrier::CopyEngine) => 1,
             Some(_) => return false,
             None if geometry.direction == Direction::Outward => MIB,
-            None => 4 * MIB,
+            None => 8 * MIB + 1,
         };
         let bytes = layers.iter().map(|layers| geometry.row_bytes(layers)).fold(0, u64::saturating_add);
         geometry.by_slot.is_some() && bytes.saturating_mul(count) >= least

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::geometry::View;
-use super::{Carrier, CopyCosts, Geometry, MIB, Plan, Policy, Request, StagingLayout};
+use super::{Geometry, MIB, Plan, Policy, Request, StagingLayout};
 use crate::describe::Direction;
 
 /// What a gather or a scatter adds to a transfer beside a model, as bytes on the link: about 40 µs.
@@ -35,10 +35,10 @@ pub(super) fn divide(
     groups: &[Range<usize>],
     plan: &mut Plan,
 ) -> Option<Vec<Share>> {
-    let (direction, is_forced) = (geometry.direction, policy.carrier == Some(Carrier::CopyEngine));
+    let direction = geometry.direction;
     let host = direction.host(request.slots)?;
     let pairs: Vec<_> = groups.iter().map(|layers| geometry.pairs_of(layers)).filter(|own| !own.is_empty()).collect();
-    let staged = |view: &Option<View>| Staged::new(geometry, view.as_ref()?, &pairs, policy.copy_costs, is_forced);
+    let staged = |view: &Option<View>| Staged::new(geometry, view.as_ref()?, &pairs, host.len(), policy);
     let (mut by_page, mut by_slot, mut rest) = (staged(&geometry.by_page), staged(&geometry.by_slot), Vec::new());
     for run in runs(host.len(), |n| host[n - 1] + 1 == host[n]) {
         let pages = by_page.as_mut().and_then(|by_page| by_page.offer(host[run.start], run.clone()));
@@ -56,7 +56,7 @@ pub(super) fn divide(
     let bytes = pairs.iter().map(|pairs| geometry.link_bytes(pairs)).sum::<u64>().saturating_mul(host.len() as u64);
     let staged_cost = if rest.is_empty() { staged.iter().map(|staged| staged.cost).sum() } else { u64::MAX };
     let is_cheaper = |cost: u64| cost.saturating_sub(staged_cost) / 2 <= KERNEL_COST + bytes / 32;
-    if direct_cost(geometry, request, &pairs, policy.copy_costs, is_forced).is_some_and(is_cheaper)
+    if direct_cost(geometry, request, &pairs, policy).is_some_and(is_cheaper)
         && request.slots.dst.is_some_and(are_distinct)
     {
         return Some(vec![Share { positions: 0..host.len(), way: Way::Direct }]);
@@ -74,7 +74,11 @@ pub(super) fn divide(
         order.extend(runs.into_iter().flatten().map(|position| position as u32));
         shares.extend((order.len() > start).then_some(Share { positions: start..order.len(), way }));
     };
-    for Staged { layouts, runs, .. } in staged {
+    for Staged { layouts, mut runs, cost, .. } in staged {
+        // A model evicts the GPU's translations of host addresses. Short copies need their neighbours' too.
+        if cost > bytes / 4 {
+            runs.sort_unstable_by_key(|run| host[run.start]);
+        }
         share(runs, Way::Staged { layouts: plan.layouts.len()..plan.layouts.len() + layouts.len() });
         plan.layouts.extend(layouts);
     }
@@ -88,8 +92,7 @@ struct Staged {
     layouts: Vec<StagingLayout>,
     runs: Vec<Range<usize>>,
     cost: u64,
-    costs: CopyCosts,
-    is_forced: bool,
+    policy: Policy,
     unit_slots: usize,
     /// The most units that one copy can take, where the host's pages cut them.
     longest_run: u64,
@@ -100,22 +103,15 @@ struct Staged {
 }
 
 impl Staged {
-    fn new(
-        geometry: &Geometry,
-        view: &View,
-        pairs: &[Range<usize>],
-        costs: CopyCosts,
-        is_forced: bool,
-    ) -> Option<Self> {
+    fn new(geometry: &Geometry, view: &View, pairs: &[Range<usize>], count: usize, policy: Policy) -> Option<Self> {
         let mut layouts = Vec::new();
-        pairs.iter().try_for_each(|pairs| StagingLayout::cover(view, pairs.clone(), &mut layouts))?;
+        pairs.iter().try_for_each(|pairs| StagingLayout::cover(view, pairs.clone(), count, &mut layouts))?;
         let strips = || layouts.iter().flat_map(StagingLayout::copied).map(|(strip, _)| strip);
         let gapless = strips().filter(|strip| strip.is_gapless()).count() as u64;
         Some(Self {
             runs: Vec::new(),
             cost: 0,
-            costs,
-            is_forced,
+            policy,
             unit_slots: view.unit_slots,
             longest_run: strips().map(|strip| strip.longest_run()).min()?,
             bytes: pairs.iter().map(|pairs| geometry.link_bytes(pairs)).sum::<u64>() * view.unit_slots as u64,
@@ -130,9 +126,9 @@ impl Staged {
         let start = run.start + (first as usize).next_multiple_of(self.unit_slots) - first as usize;
         let units = (run.end.checked_sub(start)? / self.unit_slots) as u64;
         let rows = Some(units.min(self.longest_run)).filter(|&rows| rows > 0)?;
-        let cost = self.gapless * self.costs.plain + self.gapped * self.costs.of_rows(rows);
-        let taken =
-            (self.is_forced || cost <= rows * self.bytes).then(|| start..start + units as usize * self.unit_slots)?;
+        let cost = self.gapless * self.policy.copy_costs.plain + self.gapped * self.policy.copy_costs.of_rows(rows);
+        let taken = (self.policy.forces_copies() || cost <= rows * self.bytes)
+            .then(|| start..start + units as usize * self.unit_slots)?;
         self.cost += cost * units.div_ceil(rows);
         self.runs.push(taken.clone());
         Some(taken)
@@ -140,20 +136,15 @@ impl Staged {
 }
 
 /// What the copies straight between the two sides would cost, if there can be such copies and each of them pays.
-fn direct_cost(
-    geometry: &Geometry,
-    request: Request<'_>,
-    pairs: &[Range<usize>],
-    costs: CopyCosts,
-    is_forced: bool,
-) -> Option<u64> {
+fn direct_cost(geometry: &Geometry, request: Request<'_>, pairs: &[Range<usize>], policy: Policy) -> Option<u64> {
+    let costs = policy.copy_costs;
     let (dst, src) = (request.slots.dst?, request.slots.src?);
     let lengths = runs(dst.len(), |n| (dst[n - 1] + 1, src[n - 1] + 1) == (dst[n], src[n])).map(|run| run.len() as u64);
     let (count, shortest) = lengths.fold((0, u64::MAX), |(count, shortest), length| (count + 1, shortest.min(length)));
     let cost_of = |pair: usize| {
         let (host, cache) = geometry.direct_strips(pair)?;
         let longest = host.longest_plain_copy().min(cache.longest_plain_copy());
-        let pays = is_forced || shortest.min(longest).saturating_mul(host.width) >= costs.plain;
+        let pays = policy.forces_copies() || shortest.min(longest).saturating_mul(host.width) >= costs.plain;
         pays.then(|| (dst.len() as u64).div_ceil(longest).max(count) * costs.plain)
     };
     pairs.iter().cloned().flatten().try_fold(0u64, |sum, pair| Some(sum.saturating_add(cost_of(pair)?)))

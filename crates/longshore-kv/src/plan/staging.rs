@@ -11,13 +11,21 @@ use super::MIB;
 use super::geometry::View;
 use crate::describe::{Place, Strip};
 
-/// The most in one chunk. The model's own copies wait for one chunk at most, which is a quarter of a millisecond.
-pub(crate) const STAGING_BUFFER_BYTES: u64 = 12 * MIB;
+/// The most that the copy engine carries before it gives way, which takes it a quarter of a millisecond. A staging
+/// buffer holds as much.
+pub(crate) const BURST_BYTES: u64 = 12 * MIB;
+
+/// Each direction's. The copies can go on for about a millisecond while a kernel waits for one of the model's.
+pub(crate) const STAGING_BUFFERS: usize = 6;
+
+/// The most buffers in a chunk. Between two long kernels of the model only one of ours may get in, and it has to
+/// keep up with the link.
+const MOST_BUFFERS: u64 = 3;
 
 /// A strip is as far into such a line in staging memory as on the host, and so as well aligned.
 const LINE: u64 = 256;
 
-/// A strip's place in a staging buffer: of the chunk's first unit, and from each unit to the next.
+/// A strip's place in a chunk's staging memory: of the chunk's first unit, and from each unit to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct StagedPlace {
@@ -29,8 +37,9 @@ pub(crate) struct StagedPlace {
 pub(crate) struct StagingLayout {
     pub pairs: Range<usize>,
     pub unit_slots: usize,
-    /// The most units in a chunk.
-    pub capacity: usize,
+    /// The staging buffers that a chunk takes, side by side, and the most units in each.
+    pub buffers: usize,
+    pub buffer_units: usize,
     joined: Vec<(Strip, StagedPlace)>,
     /// Of each of the pairs' own strips, from the one numbered `first_strip`.
     pub places: Vec<StagedPlace>,
@@ -40,29 +49,32 @@ pub(crate) struct StagingLayout {
 }
 
 impl StagingLayout {
-    /// Adds a layout for these pairs, or several where they do not fit together. `None` if one alone does not.
-    pub(super) fn cover(view: &View, pairs: Range<usize>, layouts: &mut Vec<Self>) -> Option<()> {
-        if let Some(layout) = Self::new(view, pairs.clone()) {
+    /// Adds a layout for `count` slots of these pairs, or several where they do not fit together. `None` if one alone does not.
+    pub(super) fn cover(view: &View, pairs: Range<usize>, count: usize, layouts: &mut Vec<Self>) -> Option<()> {
+        if let Some(layout) = Self::new(view, pairs.clone(), count) {
             layouts.push(layout);
             return Some(());
         }
         let middle = (pairs.len() > 1).then(|| pairs.start.midpoint(pairs.end))?;
-        Self::cover(view, pairs.start..middle, layouts)?;
-        Self::cover(view, middle..pairs.end, layouts)
+        Self::cover(view, pairs.start..middle, count, layouts)?;
+        Self::cover(view, middle..pairs.end, count, layouts)
     }
 
-    /// `None` if not one unit of these pairs fits.
-    fn new(view: &View, pairs: Range<usize>) -> Option<Self> {
+    /// `None` if not one unit of these pairs fits in a buffer.
+    fn new(view: &View, pairs: Range<usize>, count: usize) -> Option<Self> {
         let own = view.starts[pairs.start]..view.starts[pairs.end];
         let Joined { strips, holders, has_padding } = Joined::new(view, own.clone());
         let pitch = |strip: &Strip| if strip.is_gapless() { strip.width } else { strip.width.next_multiple_of(16) };
-        let room = STAGING_BUFFER_BYTES.checked_sub(LINE * strips.len() as u64)?;
-        let capacity = room.checked_div(strips.iter().map(pitch).sum()).filter(|&units| units > 0)?;
+        let room = BURST_BYTES.checked_sub(LINE * strips.len() as u64)?;
+        let buffer_units = room.checked_div(strips.iter().map(pitch).sum()).filter(|&units| units > 0)?;
+        // The chunks will be alike, so each takes no more buffers than its share.
+        let needed = ((count / view.unit_slots) as u64).div_ceil(buffer_units).max(1);
+        let buffers = needed.div_ceil(needed.div_ceil(MOST_BUFFERS));
 
         let mut end = 0;
         let mut place = |strip: Strip| {
             let offset = end + strip.place.base.wrapping_sub(end) % LINE;
-            end = offset + capacity * pitch(&strip);
+            end = offset + buffers * buffer_units * pitch(&strip);
             (strip, StagedPlace { offset: offset as u32, pitch: pitch(&strip) as u32 })
         };
         let joined: Vec<_> = strips.into_iter().map(&mut place).collect();
@@ -71,8 +83,9 @@ impl StagingLayout {
             StagedPlace { offset: place.offset + (strip.place.base - whole.place.base) as u32, ..place }
         };
         let places = view.strips[own.clone()].iter().zip(holders).map(within_holder).collect();
-        let (unit_slots, capacity, first_strip) = (view.unit_slots, capacity as usize, own.start);
-        Some(Self { pairs, unit_slots, capacity, joined, places, first_strip, has_padding })
+        let (buffers, buffer_units) = (buffers as usize, buffer_units as usize);
+        let (unit_slots, first_strip) = (view.unit_slots, own.start);
+        Some(Self { pairs, unit_slots, buffers, buffer_units, joined, places, first_strip, has_padding })
     }
 
     /// The joined strips that the copy engine carries.

@@ -110,7 +110,15 @@ fn long_runs_on_both_sides_go_straight() {
     assert_eq!([path_of(Inward, LayerFirst, 8192, 1024), path_of(Outward, LayerFirst, 8192, 1024)], ["copy"; 2]);
     assert_eq!(path_of(Inward, LayerFirst, 8192, 1), "copy scatter");
     // Runs of 128 KiB are worth it only where the kernel's own delay would count.
-    assert_eq!([path_of(Inward, PageMajor, 64, 64), path_of(Inward, PageMajor, 8192, 64)], ["copy", "copy scatter"]);
+    assert_eq!([path_of(Outward, PageMajor, 64, 64), path_of(Inward, PageMajor, 8192, 64)], ["copy", "copy scatter"]);
+}
+
+#[test]
+fn short_copies_go_in_the_hosts_order() {
+    let host = Vec::from_iter(in_runs(8192, 64).chunks(64).rev().flatten().copied());
+    let order = |model| plan(&geometry(Inward, model, PageMajor, 64), NVIDIA, &host, None).order;
+    assert!(order(GPT_OSS).unwrap().into_iter().map(|n| host[n as usize]).is_sorted());
+    assert_eq!(order(LLAMA_8B), None);
 }
 
 #[test]
@@ -181,19 +189,23 @@ fn every_plan_moves_each_row_once_before_its_signal_in_chunks_that_fit() {
         let ordered = slots.map(|list| list.map(|list| Vec::from_iter(order.iter().map(|&n| list[n as usize]))));
         let mut moves = vec![vec![0; host.len()]; geometry.pairs.len()];
         for step in &plan.steps {
-            if let Step::Kernel(chunk) | Step::Copy { chunk, .. } = step {
-                for pair in chunk.pairs.clone() {
-                    order[chunk.positions.clone()].iter().for_each(|&n| moves[pair][n as usize] += 1);
-                }
+            if let Step::Kernel(Chunk { pairs, positions, .. })
+            | Step::Copy(Burst { chunk: Chunk { pairs, .. }, positions, .. }) = step
+            {
+                pairs
+                    .clone()
+                    .for_each(|pair| order[positions.clone()].iter().for_each(|&n| moves[pair][n as usize] += 1));
             }
-            if let Step::Copy { chunk, .. } = step {
-                let copies = plan.copies(&geometry, policy.copy_costs, chunk, ordered.as_ref().map(Option::as_deref));
+            if let Step::Copy(burst) = step {
+                let copies = plan.copies(&geometry, policy.copy_costs, burst, ordered.as_ref().map(Option::as_deref));
                 let bytes: u64 = copies.iter().map(|copy| copy.rows * copy.width).sum();
-                assert_eq!(bytes, geometry.link_bytes(&chunk.pairs) * chunk.positions.len() as u64, "{seed}");
-                let end = |copy: &Copy| (direction.cache(copy.spots), copy.rows, copy.width);
-                let staged = copies.iter().map(end).filter(|(spot, ..)| spot.buffer.is_none());
-                let mut ends = staged.map(|(spot, rows, width)| spot.address + (rows - 1) * spot.pitch + width);
-                assert!(bytes <= STAGING_BUFFER_BYTES && ends.all(|end| end <= STAGING_BUFFER_BYTES), "{seed}");
+                assert_eq!(bytes, geometry.link_bytes(&burst.chunk.pairs) * burst.positions.len() as u64, "{seed}");
+                let room = plan.layout_of(&burst.chunk).map_or(u64::MAX, |layout| layout.buffers as u64 * BURST_BYTES);
+                let end = |copy: &Copy| {
+                    let spot = direction.cache(copy.spots);
+                    spot.address + (copy.rows - 1) * spot.pitch + copy.width
+                };
+                assert!(bytes <= BURST_BYTES && copies.iter().all(|copy| end(copy) <= room), "{seed}");
             }
             if let Step::Signal(layers) = step {
                 assert!(moves[geometry.pairs_of(layers)].iter().flatten().all(|&times| times == 1), "{seed}");

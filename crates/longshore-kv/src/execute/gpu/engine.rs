@@ -1,7 +1,7 @@
 //! A GPU's copy engine in one direction: the streams that feed it, and its staging memory.
 //!
 //! The engine serves one stream for as long as that has copies ready, which would hold up the model's own
-//! copies for a whole transfer. So our chunks go on two streams in turn, and each waits for the one before it.
+//! copies for a whole transfer. So our bursts go on two streams in turn, and each waits for the one before it.
 //! Between any two of them the engine finds a stream waiting, and looks for other work.
 //!
 //! Each direction has its own, whatever the number of pools, so that a load never queues behind a save.
@@ -13,16 +13,13 @@ use longshore_runtime::{Buffer, Device, Error, Event, EventOptions, Result, Scop
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::describe::Direction;
-use crate::plan::STAGING_BUFFER_BYTES;
+use crate::plan::{BURST_BYTES, STAGING_BUFFERS, StagingLayout};
 
-/// Enough that the copies go on while a kernel waits for the end of one of the model's, for up to a millisecond.
-const STAGING_BUFFERS: usize = 6;
+/// What tells staging layouts apart: the route's number, the pairs, the slots of a unit, and the buffers.
+type LayoutKey = (u64, Range<usize>, usize, usize);
 
-/// A staging layout of some route: its number, its pairs, and the slots of its unit.
-pub(super) type LayoutKey = (u64, Range<usize>, usize);
-
+#[derive(Default)]
 struct StagingBuffer {
-    memory: Buffer,
     /// After the last work on it.
     free: Option<Event>,
     /// The layout whose padding is known to be zeros here.
@@ -32,8 +29,10 @@ struct StagingBuffer {
 pub(crate) struct CopyEngine {
     /// The next to be used comes first.
     streams: [Stream; 2],
-    /// The one in use comes first.
-    buffers: Vec<StagingBuffer>,
+    memory: Buffer,
+    buffers: [StagingBuffer; STAGING_BUFFERS],
+    /// The buffers of the chunk that is being queued.
+    taken: Range<usize>,
     last_copy: Option<Event>,
     /// The stream of the last transfer and its end, until that is known to have come.
     user: Option<(usize, Event)>,
@@ -81,11 +80,9 @@ impl CopyEngine {
     }
 
     fn new(device: Device) -> Result<Self> {
-        let bytes = STAGING_BUFFER_BYTES as usize;
-        let memory = allocate_without_waiting(device, STAGING_BUFFERS * bytes)?;
-        let buffer = |n| Ok(StagingBuffer { memory: memory.slice(n * bytes, bytes)?, free: None, zeroed_for: None });
-        let buffers = (0..STAGING_BUFFERS).map(buffer).collect::<Result<_>>()?;
-        Ok(Self { streams: [Stream::new(device)?, Stream::new(device)?], buffers, last_copy: None, user: None })
+        let memory = allocate_without_waiting(device, STAGING_BUFFERS * BURST_BYTES as usize)?;
+        let streams = [Stream::new(device)?, Stream::new(device)?];
+        Ok(Self { streams, memory, buffers: Default::default(), taken: 0..0, last_copy: None, user: None })
     }
 
     /// Whether no earlier transfer is using it.
@@ -93,30 +90,33 @@ impl CopyEngine {
         self.user.is_none()
     }
 
-    /// The staging buffer in use.
-    pub(super) fn buffer(&self) -> &Buffer {
-        &self.buffers[0].memory
+    /// The staging memory of the chunk that is being queued.
+    pub(super) fn staging(&self) -> Result<Buffer> {
+        self.memory.slice(self.taken.start * BURST_BYTES as usize, self.taken.len() * BURST_BYTES as usize)
     }
 
-    /// Goes on to the next staging buffer, which `stream` will fill.
-    pub(super) fn take_buffer(&mut self, stream: &Stream) -> Result<()> {
-        self.buffers.rotate_left(1);
-        self.buffers[0].free.iter().try_for_each(|free| stream.wait(free))
+    /// Goes on to the next staging buffers, for a chunk that `stream` will start to fill.
+    pub(super) fn take_buffers(&mut self, layout: &StagingLayout, stream: &Stream) -> Result<()> {
+        let next = self.taken.end.next_multiple_of(layout.buffers);
+        let first = if next + layout.buffers <= STAGING_BUFFERS { next } else { 0 };
+        self.taken = first..first + layout.buffers;
+        self.buffers[self.taken.clone()].iter().flat_map(|buffer| &buffer.free).try_for_each(|free| stream.wait(free))
     }
 
-    pub(super) fn release_buffer(&mut self, free: Event) {
-        self.buffers[0].free = Some(free);
+    pub(super) fn release_buffers(&mut self, free: &Event) {
+        self.buffers[self.taken.clone()].iter_mut().for_each(|buffer| buffer.free = Some(free.clone()));
     }
 
     /// Before a gather, so that no other pool's rows reach the host as padding. Gathers in one layout write
     /// the same bytes each time, so zeros in between last until another layout comes.
-    pub(super) fn clear_padding(&mut self, stream: &Stream, padded: Option<LayoutKey>) -> Result<()> {
-        let buffer = &mut self.buffers[0];
-        if padded.is_some() && buffer.zeroed_for.take() != padded {
+    pub(super) fn clear_padding(&mut self, route: u64, layout: &StagingLayout, stream: &Stream) -> Result<()> {
+        let key = layout.has_padding.then(|| (route, layout.pairs.clone(), layout.unit_slots, layout.buffers));
+        let taken = self.taken.clone();
+        if key.is_some() && self.buffers[taken.clone()].iter().any(|buffer| buffer.zeroed_for != key) {
             // SAFETY: staging memory is never freed.
-            unsafe { fill(stream, &buffer.memory, 0) }?;
+            unsafe { fill(stream, &self.staging()?, 0) }?;
         }
-        buffer.zeroed_for = padded;
+        self.buffers[taken].iter_mut().for_each(|buffer| buffer.zeroed_for = key.clone());
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use tables::Tables;
 
 use crate::codec::{IndexList, Launch, Staged, Task, Variant};
 use crate::describe::{Direction, Resolved, Sides};
-use crate::plan::{Chunk, Copy, Plan, Policy, Spot, Step};
+use crate::plan::{Burst, Chunk, Copy, Plan, Policy, Spot, Step};
 use crate::route::Route;
 use crate::transfer::{Overflow, Queued};
 
@@ -95,9 +95,7 @@ impl Job<'_> {
                 match step {
                     Step::Kernel(chunk) => self.launch(chunk)?,
                     Step::Gather(chunk) => self.gather(chunk)?,
-                    Step::Copy { chunk, inline } => {
-                        self.copy(chunk, *inline, std::mem::take(&mut is_first_copy).then_some(&start))?
-                    }
+                    Step::Copy(burst) => self.copy(burst, std::mem::take(&mut is_first_copy).then_some(&start))?,
                     Step::Scatter(chunk) => self.scatter(chunk)?,
                     Step::Signal(layers) => {
                         self.engine.iter().try_for_each(|engine| engine.join(stream))?;
@@ -122,10 +120,10 @@ impl Job<'_> {
     /// As [`Self::queue`].
     unsafe fn gather(&mut self, chunk: &Chunk) -> Result<()> {
         let Self { route, plan, stream, .. } = *self;
-        let padded = chunk.layout.map(|n| &plan.layouts[n]).filter(|layout| layout.has_padding);
-        self.engine().take_buffer(stream)?;
-        self.engine()
-            .clear_padding(stream, padded.map(|layout| (route.number, layout.pairs.clone(), layout.unit_slots)))?;
+        if let Some(layout) = plan.layout_of(chunk) {
+            self.engine().take_buffers(layout, stream)?;
+            self.engine().clear_padding(route.number, layout, stream)?;
+        }
         // SAFETY: the caller's conditions are the same.
         unsafe { self.launch(chunk) }
     }
@@ -137,16 +135,17 @@ impl Job<'_> {
         self.engine().join(stream)?;
         // SAFETY: the caller's conditions are the same.
         unsafe { self.launch(chunk) }?;
-        stream.record_with(released()).map(|free| self.engine().release_buffer(free))
+        stream.record_with(released()).map(|free| self.engine().release_buffers(&free))
     }
 
-    /// Has a kernel move a chunk: all the way or, if it has a layout, to or from the staging buffer in use.
+    /// Has a kernel move a chunk: all the way or, if it has a layout, to or from the staging memory in use.
     ///
     /// # Safety
     /// As [`Self::queue`].
     unsafe fn launch(&mut self, chunk: &Chunk) -> Result<()> {
         let Self { route, plan, policy, indices, stream, .. } = *self;
-        let (direction, staging) = (route.geometry.direction, chunk.layout.map(|_| self.engine().buffer().address()));
+        let staging = chunk.layout.map(|_| self.engine().staging()).transpose()?;
+        let direction = route.geometry.direction;
         let grid = policy.link_grid(direction);
         let tables = match &mut self.tables {
             Some(tables) => tables,
@@ -160,7 +159,7 @@ impl Job<'_> {
         let Sides { dst, src } = tables.lists.map(skip);
         let staged = staging.zip(chunk.layout).map(|(memory, n)| Staged {
             layout: &plan.layouts[n],
-            memory,
+            memory: memory.address(),
             places: tables.places[n],
             grid: policy.staging_grid(),
         });
@@ -192,49 +191,45 @@ impl Job<'_> {
                 staged,
                 tallies: &mut self.tallies,
             };
-            // SAFETY: the strands' rows lie in the route's buffers, a chunk fits in a staging buffer, and the
+            // SAFETY: the strands' rows lie in the route's buffers, a chunk fits in its staging buffers, and the
             // caller vouches for the rest.
             unsafe { class.codec.launch(launch) }?;
         }
         Ok(())
     }
 
-    /// The transfer's first copy is given its `start`; the others follow that one.
+    /// The transfer's first burst is given its `start`; the others follow that one.
     ///
     /// # Safety
     /// As [`Self::queue`].
-    unsafe fn copy(&mut self, chunk: &Chunk, inline: bool, start: Option<&Event>) -> Result<()> {
+    unsafe fn copy(&mut self, burst: &Burst, start: Option<&Event>) -> Result<()> {
         let Self { route, plan, policy, indices, stream, .. } = *self;
-        let (engine, direction) = (self.engine(), route.geometry.direction);
-        let (drains, fills) = match chunk.layout {
-            Some(_) => (direction == Direction::Outward, direction != Direction::Outward),
-            None => (false, false),
-        };
-        // Behind an earlier transfer the copy would not give way, and a default stream takes no batches.
-        let inline = inline && engine.is_idle() && stream.as_raw() > 1;
+        let (engine, Burst { chunk, positions, .. }) = (self.engine(), burst);
+        let (layout, is_outward) = (plan.layout_of(chunk), route.geometry.direction == Direction::Outward);
+        // Behind an earlier transfer it would not give way, and a default stream takes no batches.
+        let inline = burst.inline && engine.is_idle() && stream.as_raw() > 1;
         let lane = if inline { stream.clone() } else { engine.next_stream() };
-        match start {
-            _ if inline => {}
-            _ if drains => lane.wait(&stream.record_with(released())?)?,
-            Some(start) => lane.wait(start)?,
+        engine.join(&lane)?;
+        match layout.filter(|_| positions.start == chunk.positions.start) {
+            Some(_) if is_outward && inline => {}
+            Some(_) if is_outward => lane.wait(&stream.record_with(released())?)?,
+            Some(layout) => engine.take_buffers(layout, &lane)?,
             None => {}
         }
-        if fills {
-            engine.take_buffer(&lane)?;
-        }
-        engine.join(&lane)?;
+        start.filter(|_| !inline).map_or(Ok(()), |start| lane.wait(start))?;
 
-        let copies = plan.copies(&route.geometry, policy.copy_costs, chunk, indices.as_ref().map(Resolved::on_host));
+        let slots = indices.as_ref().map(Resolved::on_host);
+        let (copies, staging) = (plan.copies(&route.geometry, policy.copy_costs, burst, slots), engine.staging()?);
         for copies in copies.chunks(if start.is_some() { FIRST_BATCHES } else { usize::MAX }) {
             let mut batch = CopyBatch::new(&lane);
-            copies.iter().try_for_each(|copy| add(&mut batch, copy, route, engine.buffer()))?;
+            copies.iter().try_for_each(|copy| add(&mut batch, copy, route, &staging))?;
             // SAFETY: staging memory is never freed, and the caller's stream will wait for the copies.
             unsafe { batch.queue() }?;
         }
 
         let end = lane.record_with(released())?;
-        if drains {
-            engine.release_buffer(end.clone());
+        if layout.is_some() && is_outward {
+            engine.release_buffers(&end);
         }
         engine.note_copy(end);
         Ok(())
