@@ -177,6 +177,24 @@ with pytest.raises(MemoryError, match="dst_indices"):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_working_memory_that_is_refused_is_an_error_and_the_next_call_works():
+    script = """
+import os, resource, numpy as np, pytest
+os.environ["RAYON_NUM_THREADS"] = "1"  # Each thread's heap has room set aside.
+from longshore import jagged
+def deduplicate(ids):
+    return jagged.unique_indices(*np.int32([[0, 1], [0, 1], [0, len(ids)]]), ids)[2].tolist()
+ids = np.arange(30_000_000, dtype=np.int32)
+assert deduplicate(ids[:2]) == [0, 1]
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 13 * len(ids),) * 2)  # The outputs take 12 bytes an id.
+with pytest.raises(MemoryError, match="bytes of host memory"):
+    deduplicate(ids)
+assert deduplicate(ids[:2]) == [0, 1]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.gpu
 def test_arrays_on_two_devices_are_refused():
     arrays = [torch.tensor(values) for values in EXAMPLE]

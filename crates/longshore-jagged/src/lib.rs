@@ -35,6 +35,7 @@ mod batch;
 mod cpu;
 mod fault;
 mod gpu;
+mod host;
 mod operators;
 mod raw;
 

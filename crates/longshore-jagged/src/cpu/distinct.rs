@@ -7,6 +7,7 @@
 use rayon::prelude::*;
 
 use super::{CHUNK, Index, largest, part, take};
+use crate::host::{self, Refused};
 
 const MOST_PARTS: usize = 256;
 const IDS_PER_PART: usize = 1024;
@@ -30,17 +31,21 @@ pub struct Distinct {
 
 impl Distinct {
     /// No id is negative or above `largest`.
-    pub fn new<I: Index>(ids: &[I], largest: usize, sorted: bool, reverse: &mut [i64]) -> Self {
+    pub fn new<I: Index>(ids: &[I], largest: usize, sorted: bool, reverse: &mut [i64]) -> Result<Self, Refused> {
         let wanted = ids.len() / if largest < NARROW { CROWDED } else { IDS_PER_PART };
         let shift = (usize::BITS - largest.leading_zeros()).saturating_sub(wanted.clamp(1, MOST_PARTS).ilog2());
         if largest >> shift == 0 {
             reverse.iter_mut().zip(ids).for_each(|(out, id)| *out = id.get());
-            return Self { shift, starts: Vec::new(), parts: vec![part::rank(&mut [reverse], 0, largest, sorted)] };
+            let parts = host::collect([part::rank(&mut [reverse], 0, largest, sorted)?].into_iter())?;
+            return Ok(Self { shift, starts: Vec::new(), parts });
         }
 
         let chunks = ids.par_chunks(CHUNK).zip(reverse.par_chunks_mut(CHUNK));
-        let starts: Vec<_> = chunks.map(|(ids, out)| split(ids, shift, out)).collect();
-        let mut runs: Vec<_> = (0..=largest >> shift).map(|_| Vec::with_capacity(starts.len())).collect();
+        let starts = host::par_collect(chunks.map(|(ids, out)| split(ids, shift, out)))?;
+        let mut runs = host::with_capacity((largest >> shift) + 1)?;
+        for _ in 0..=largest >> shift {
+            runs.push(host::with_capacity(starts.len())?);
+        }
         for (mut chunk, starts) in reverse.chunks_mut(CHUNK).zip(&starts) {
             for (part, runs) in runs.iter_mut().enumerate() {
                 let len = starts.get(part + 1).map_or(CHUNK, |next| (next - starts[part]).into());
@@ -54,7 +59,7 @@ impl Distinct {
             }
             part::rank(&mut runs, (part << shift) as i64, (1 << shift) - 1, sorted)
         });
-        Self { shift, starts, parts: parts.collect() }
+        Ok(Self { shift, starts, parts: host::try_par_collect(parts)? })
     }
 
     pub fn len(&self) -> usize {
@@ -62,46 +67,54 @@ impl Distinct {
     }
 
     /// Completes the table's share of both outputs. Its first unique id has rank `first`.
-    pub fn write<I: Index>(&self, ids: &[I], first: usize, mut unique: &mut [I], reverse: &mut [i64]) {
+    pub fn write<I: Index>(
+        &self,
+        ids: &[I],
+        first: usize,
+        mut unique: &mut [I],
+        reverse: &mut [i64],
+    ) -> Result<(), Refused> {
         let (mut first_ranks, mut rank) = ([0; MOST_PARTS], first);
         let places = self.parts.iter().zip(&mut first_ranks).map(|(part, first_rank)| {
             *first_rank = rank as i64;
             rank += part.len();
             take(&mut unique, part.len())
         });
-        places.collect::<Vec<_>>().into_par_iter().zip(&self.parts).with_min_len(16).for_each(|(place, part)| {
+        host::collect(places)?.into_par_iter().zip(&self.parts).with_min_len(16).for_each(|(place, part)| {
             place.iter_mut().zip(part).for_each(|(out, &id)| *out = I::of(id as usize));
         });
 
         if self.starts.is_empty() {
-            return reverse.iter_mut().for_each(|rank| *rank += first as i64);
+            reverse.iter_mut().for_each(|rank| *rank += first as i64);
+            return Ok(());
         }
         let chunks = ids.par_chunks(CHUNK).zip(reverse.par_chunks_mut(CHUNK)).zip(&self.starts);
-        chunks.for_each(|((ids, reverse), starts)| {
-            let (ranks, mut next): (Vec<_>, _) = (reverse.iter().map(|&rank| rank as u32).collect(), *starts);
+        chunks.try_for_each(|((ids, reverse), starts)| {
+            let (ranks, mut next) = (host::collect(reverse.iter().map(|&rank| rank as u32))?, *starts);
             for (out, &id) in reverse.iter_mut().zip(ids) {
                 let part = part_of(id, self.shift);
                 *out = first_ranks[part] + i64::from(ranks[usize::from(next[part])]);
                 next[part] += 1;
             }
-        });
+            Ok(())
+        })
     }
 }
 
 /// As [`part::rank`], for ids that crowd together: their own range is treated as a table.
-fn split_again(runs: &mut [&mut [i64]], sorted: bool) -> Vec<i64> {
+fn split_again(runs: &mut [&mut [i64]], sorted: bool) -> Result<Vec<i64>, Refused> {
     let smallest = runs.par_iter().filter_map(|run| run.iter().copied().min()).min().unwrap_or(0);
-    let mut rows = runs.concat();
-    rows.iter_mut().for_each(|id| *id -= smallest);
-    let mut ranks = vec![0; rows.len()];
-    let distinct = Distinct::new(&rows, largest(&rows).unwrap_or(0), sorted, &mut ranks);
-    let mut unique = vec![0; distinct.len()];
-    distinct.write(&rows, 0, &mut unique, &mut ranks);
+    let mut rows = host::with_capacity(runs.iter().map(|run| run.len()).sum())?;
+    runs.iter().for_each(|run| rows.extend(run.iter().map(|id| id - smallest)));
+    let mut ranks = host::zeros(rows.len())?;
+    let distinct = Distinct::new(&rows, largest(&rows).unwrap_or(0), sorted, &mut ranks)?;
+    let mut unique = host::zeros(distinct.len())?;
+    distinct.write(&rows, 0, &mut unique, &mut ranks)?;
 
     let mut ranks = &mut ranks[..];
     runs.iter_mut().for_each(|run| run.copy_from_slice(take(&mut ranks, run.len())));
     unique.iter_mut().for_each(|row| *row += smallest);
-    unique
+    Ok(unique)
 }
 
 fn part_of<I: Index>(id: I, shift: u32) -> usize {

@@ -1,14 +1,16 @@
 //! One worker's job: ranking the ids of a narrow range, in memory that stays in its cache.
 
+use crate::host::{self, Refused};
+
 /// Up to here a bitmap takes less time than a hash table and a sort.
 const ROWS_PER_ID: usize = 1024;
 const MOST_ROWS: usize = 1 << 26;
 
 /// Replaces each id in `runs` by its rank among the distinct ones, and returns those. All lie in
 /// `first..=first + last_row`.
-pub fn rank(runs: &mut [&mut [i64]], first: i64, last_row: usize, sorted: bool) -> Vec<i64> {
+pub fn rank(runs: &mut [&mut [i64]], first: i64, last_row: usize, sorted: bool) -> Result<Vec<i64>, Refused> {
     match runs.iter().map(|run| run.len()).sum() {
-        0 => Vec::new(),
+        0 => Ok(Vec::new()),
         ids if last_row < MOST_ROWS.min(ids * ROWS_PER_ID) => by_bitmap(runs, first, last_row),
         ids => by_hashing(runs, ids, sorted),
     }
@@ -32,17 +34,19 @@ fn as_bits(bytes: &[u8; 64]) -> u64 {
     bytes.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
 }
 
-fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Vec<i64> {
-    let mut words = vec![0_u64; last_row / 64 + 1];
+fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Result<Vec<i64>, Refused> {
+    let mut words = host::zeros::<u64>(last_row / 64 + 1)?;
     // Most words may be empty. A byte for each spares a branch on them all.
-    let mut occupied = vec![0_u8; words.len().next_multiple_of(64)];
+    let mut occupied = host::zeros::<u8>(words.len().next_multiple_of(64))?;
+    let mut distinct = 0;
     for_each(runs, |id| {
         let row = (*id - first) as usize;
+        distinct += !words[row / 64] >> (row % 64) & 1;
         words[row / 64] |= 1 << (row % 64);
         occupied[row / 64] = 1;
     });
 
-    let (mut unique, mut ranks) = (Vec::new(), vec![0; words.len()]);
+    let (mut unique, mut ranks) = (host::with_capacity(distinct as usize)?, host::zeros(words.len())?);
     for (group, bytes) in occupied.as_chunks().0.iter().enumerate() {
         for number in set_bits(as_bits(bytes)).map(|number| 64 * group + number) {
             ranks[number] = unique.len() as u32;
@@ -53,13 +57,13 @@ fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Vec<i64> {
         let row = (*id - first) as usize;
         *id = (ranks[row / 64] + (words[row / 64] & ((1 << (row % 64)) - 1)).count_ones()).into();
     });
-    unique
+    Ok(unique)
 }
 
-fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Vec<i64> {
+fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Result<Vec<i64>, Refused> {
     // Distinct ids are numbered from 1 as they arrive, and an empty slot holds 0. Each id is put at
     // that number too, so only a collision takes a branch.
-    let (mut slots, mut by_number) = (vec![0_u32; (4 * ids).min(u32::MAX as usize)], vec![0; ids + 1]);
+    let (mut slots, mut by_number) = (host::zeros::<u32>((4 * ids).min(u32::MAX as usize))?, host::zeros(ids + 1)?);
     let (seed, mut next) = (fastrand::u64(..), 1);
     for_each(runs, |id| {
         let mut slot = (((scramble(*id as u64, seed) >> 32) * slots.len() as u64) >> 32) as usize;
@@ -74,14 +78,14 @@ fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Vec<i64> {
     });
     let arrivals = &by_number[1..next as usize];
     if !sorted {
-        return arrivals.to_vec();
+        return host::collect(arrivals.iter().copied());
     }
-    let mut numbered: Vec<_> = arrivals.iter().copied().zip(0_u32..).collect();
+    let mut numbered = host::collect(arrivals.iter().copied().zip(0..next))?;
     numbered.sort_unstable_by_key(|&(id, _)| id);
     let mut ranks = slots;
     numbered.iter().zip(0..).for_each(|(&(_, number), rank)| ranks[number as usize] = rank);
     for_each(runs, |number| *number = ranks[*number as usize].into());
-    numbered.iter().map(|&(id, _)| id).collect()
+    host::collect(numbered.iter().map(|&(id, _)| id))
 }
 
 /// The finaliser of SplitMix64, whose top bits are all that is used. The seed is random, so no

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::{Index, changed_meanwhile, check_offsets, for_index, largest, output};
 use crate::batch::Batch;
 use crate::fault::{Fault, Kind};
+use crate::host;
 use crate::raw::Allocate;
 
 /// # Safety
@@ -41,12 +42,13 @@ pub unsafe fn explain_sizes(stream: &Stream, batch: &Batch) -> Error {
 
 fn bases<I: Index>(offsets: &[I], ids: &[I], batch_size: usize) -> Result<Vec<I>> {
     let ids_of = |t: usize| &ids[offsets[t * batch_size].unsigned()..offsets[(t + 1) * batch_size].unsigned()];
-    let largest_ids: Vec<_> = parallel(|| {
+    let largest_ids = parallel(|| {
+        check_offsets(offsets, ids.len())?;
         let features = (0..(offsets.len() - 1) / batch_size).into_par_iter();
-        check_offsets(offsets, ids.len()).map(|()| features.map(|feature| largest(ids_of(feature))).collect())
+        host::par_collect(features.map(|feature| largest(ids_of(feature)))).map_err(Error::from)
     })??;
 
-    let mut bases = vec![I::of(0)];
+    let mut bases = host::zeros::<I>(largest_ids.len() + 1)?;
     for (place, largest) in largest_ids.into_iter().enumerate() {
         let room = I::MAX - bases[place].get();
         if largest.is_some_and(|id| id >= room as usize) {
@@ -54,7 +56,7 @@ fn bases<I: Index>(offsets: &[I], ids: &[I], batch_size: usize) -> Result<Vec<I>
             let kind = if value < 0 { Kind::NegativeId } else { Kind::KeyOverflow };
             return Err(Fault { kind, place, value, limit: room - 1 }.into());
         }
-        bases.push(I::of(bases[place].unsigned() + largest.map_or(0, |id| id + 1)));
+        bases[place + 1] = I::of(bases[place].unsigned() + largest.map_or(0, |id| id + 1));
     }
     Ok(bases)
 }

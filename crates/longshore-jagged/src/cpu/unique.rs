@@ -10,6 +10,7 @@ use super::distinct::Distinct;
 use super::{Index, check_offsets, for_index, largest, output, take};
 use crate::Options;
 use crate::fault::{Fault, Kind, STATUS_WORDS};
+use crate::host::{self, Refused};
 use crate::raw::{Allocate, UniqueJob, Verdict};
 
 /// # Safety
@@ -39,7 +40,11 @@ unsafe fn run<I: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
         };
         (status, out)
     };
-    let found = parallel(|| inputs.find_distinct(*options, out.reverse).map(|tables| inputs.write(&tables, &mut out)))?;
+    let found = match parallel(|| inputs.deduplicate(*options, &mut out))? {
+        Ok(unique) => Ok(unique),
+        Err(Failure::Input(fault)) => Err(fault),
+        Err(Failure::Memory(refused)) => return Err(refused.into()),
+    };
     if !padded {
         return Ok(found?);
     }
@@ -79,7 +84,26 @@ struct Table {
     distinct: Distinct,
 }
 
+/// Only bad input has a place in a status.
+enum Failure {
+    Input(Fault),
+    Memory(Refused),
+}
+
+impl From<Refused> for Failure {
+    fn from(refused: Refused) -> Self {
+        Self::Memory(refused)
+    }
+}
+
 impl<I: Index> Inputs<'_, I> {
+    /// Returns the number of unique ids.
+    fn deduplicate(&self, options: Options, out: &mut Outputs<I>) -> Result<usize, Failure> {
+        self.check_tables().and_then(|()| check_offsets(self.offsets, self.ids.len())).map_err(Failure::Input)?;
+        let tables = self.find_distinct(options, out.reverse)?;
+        Ok(self.write(&tables, out)?)
+    }
+
     fn feature_count(&self) -> usize {
         self.bases.len() - 1
     }
@@ -89,7 +113,7 @@ impl<I: Index> Inputs<'_, I> {
         start(features.start)..start(features.end)
     }
 
-    fn check_tables(&self) -> std::result::Result<(), Fault> {
+    fn check_tables(&self) -> Result<(), Fault> {
         let features = self.feature_count();
         let before = |array: &[I], entry: usize| entry.checked_sub(1).map_or(0, |before| array[before].get());
         if let Some(place) = (0..=features).find(|&t| self.bases[t].get() < before(self.bases, t)) {
@@ -109,7 +133,7 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     /// Returns the largest id of the table of these features.
-    fn check_ids(&self, features: &Range<usize>) -> std::result::Result<usize, Fault> {
+    fn check_ids(&self, features: &Range<usize>) -> Result<usize, Fault> {
         let base = self.bases[features.start].get();
         let (limit, too_large) = if features.end == self.feature_count() {
             (I::MAX - base, Kind::KeyOverflow)
@@ -126,47 +150,44 @@ impl<I: Index> Inputs<'_, I> {
         if largest > limit as usize { features.clone().find_map(first_fault).map_or(Ok(0), Err) } else { Ok(largest) }
     }
 
-    fn find_distinct(&self, options: Options, mut reverse: &mut [i64]) -> std::result::Result<Vec<Table>, Fault> {
-        self.check_tables()?;
-        check_offsets(self.offsets, self.ids.len())?;
-        let mut end = 0;
-        let sharers = self.bases[..self.feature_count()].chunk_by(I::eq).map(|run| {
-            end += run.len();
-            let features = end - run.len()..end;
-            (take(&mut reverse, self.positions(&features).len()), features)
-        });
-        let tables = sharers.collect::<Vec<_>>().into_par_iter().with_max_len(1).map(|(reverse, features)| {
-            let largest = self.check_ids(&features)?;
-            let distinct = Distinct::new(&self.ids[self.positions(&features)], largest, !options.unsorted, reverse);
+    fn find_distinct(&self, options: Options, mut reverse: &mut [i64]) -> Result<Vec<Table>, Failure> {
+        let (mut sharers, mut end) = (host::with_capacity(self.feature_count())?, 0);
+        for run in self.bases[..self.feature_count()].chunk_by(I::eq) {
+            let features = end..end + run.len();
+            end = features.end;
+            sharers.push((take(&mut reverse, self.positions(&features).len()), features));
+        }
+        host::try_par_collect(sharers.into_par_iter().with_max_len(1).map(|(reverse, features)| {
+            let largest = self.check_ids(&features).map_err(Failure::Input)?;
+            let distinct = Distinct::new(&self.ids[self.positions(&features)], largest, !options.unsorted, reverse)?;
             Ok(Table { features, distinct })
-        });
-        // Collected first, so that the fault is the first in the batch and not the first found.
-        tables.collect::<Vec<_>>().into_iter().collect()
+        }))
     }
 
     /// Returns the number of unique ids.
-    fn write(&self, tables: &[Table], out: &mut Outputs<I>) -> usize {
+    fn write(&self, tables: &[Table], out: &mut Outputs<I>) -> Result<usize, Refused> {
         // By feature: how many unique ids the tables before its own have.
-        let mut unique_before = Vec::with_capacity(self.bases.len());
-        let mut first = 0;
+        let mut unique_before = host::with_capacity(self.bases.len())?;
+        let mut total = 0;
         let (mut unique, mut reverse) = (&mut *out.unique, &mut *out.reverse);
         let (mut counts, mut features) = (&mut *out.counts, &mut *out.features);
-        rayon::scope(|scope| {
-            for table in tables {
-                let (ids, len) = (&self.ids[self.positions(&table.features)], table.distinct.len());
-                let (unique, reverse) = (take(&mut unique, len), take(&mut reverse, ids.len()));
-                let (counts, features) = (take(&mut counts, len), take(&mut features, len));
-                scope.spawn(move |_| {
-                    table.distinct.write(ids, first, unique, reverse);
-                    self.tally(&table.features, first, reverse, counts, features);
-                });
-                unique_before.resize(table.features.end, first);
-                first += len;
-            }
-        });
-        unique_before.push(first);
+        let shares = host::collect(tables.iter().map(|table| {
+            let len = table.distinct.len();
+            unique_before.resize(table.features.end, total);
+            total += len;
+            let by_unique_id = [&mut unique, &mut counts, &mut features].map(|rest| take(rest, len));
+            (by_unique_id, take(&mut reverse, self.positions(&table.features).len()))
+        }))?;
+        unique_before.push(total);
+        let shares = tables.par_iter().zip(shares).with_max_len(1);
+        shares.try_for_each(|(table, ([unique, counts, features], reverse))| {
+            let first = unique_before[table.features.start];
+            table.distinct.write(&self.ids[self.positions(&table.features)], first, unique, reverse)?;
+            self.tally(&table.features, first, reverse, counts, features);
+            Ok(())
+        })?;
         self.write_lengths(&unique_before, out.lengths, out.offsets);
-        first
+        Ok(total)
     }
 
     /// All of the slices are one table's parts.

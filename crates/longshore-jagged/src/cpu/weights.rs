@@ -5,7 +5,7 @@ use longshore_runtime::{Error, Result, Stream};
 
 use super::{Index, changed_meanwhile, for_index, output};
 use crate::array::View;
-use crate::{Element, Scalar};
+use crate::{Element, Scalar, host};
 
 /// # Safety
 /// As [`crate::raw::acc_weights_and_counts`].
@@ -43,8 +43,8 @@ pub unsafe fn explain_reverse(stream: &Stream, reverse: View, unique: usize) -> 
 
 fn add_up<W: Scalar + Into<f64>, I: Index>(weights: &[W], reverse: &[I], totals: &mut [f32]) -> Result<()> {
     let unique = totals.len() / 2;
-    let mut exact = Vec::new();
-    exact.try_reserve_exact(unique).map_err(|cause| Error::OutOfMemory(format!("num_unique: {cause}")))?;
+    let too_many = |refused| Error::OutOfMemory(format!("num_unique: {}", Error::from(refused)));
+    let mut exact = host::with_capacity(unique).map_err(too_many)?;
     exact.resize(unique, (0.0, 0_u32));
     for (place, (&weight, rank)) in weights.iter().zip(reverse).enumerate() {
         let (sum, count) = exact.get_mut(rank.unsigned()).ok_or_else(|| out_of_range(place, rank.get(), unique))?;

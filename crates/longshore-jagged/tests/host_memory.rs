@@ -1,0 +1,121 @@
+//! How much host memory the operators take, and what they do when it is refused.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use common::*;
+use longshore_jagged::{Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum, unique_indices};
+use longshore_runtime::{Device, Error, Result, Stream};
+use longshore_testing::alone;
+
+/// Rayon's queues, handles and messages are smaller, and do not grow with the input.
+const LARGE: usize = 4096;
+
+/// How many large allocations are granted before one is refused. Below zero, all are.
+static GRANTS: AtomicIsize = AtomicIsize::new(-1);
+
+struct Watched;
+
+#[global_allocator]
+static ALLOCATOR: Watched = Watched;
+
+// SAFETY: it hands out the system's memory, or none.
+unsafe impl GlobalAlloc for Watched {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() >= LARGE && GRANTS.fetch_sub(1, Relaxed) == 0 {
+            return std::ptr::null_mut();
+        }
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn on_the_cpu(threads: &str, test: impl FnOnce(&Stream)) {
+    alone(&[("RAYON_NUM_THREADS", threads)], || test(&Stream::new(Device::cpu()).unwrap()));
+}
+
+/// Refuses each large allocation of `call` in turn, and returns its result once none is left to refuse.
+fn refusing_each<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    // Threads and kernels are made once.
+    drop(call());
+    let mut granted = 0;
+    loop {
+        GRANTS.store(granted, Relaxed);
+        let result = call();
+        if GRANTS.swap(-1, Relaxed) >= 0 {
+            assert!(granted > 0, "nothing was refused");
+            return result;
+        }
+        assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {granted}: {:?}", result.err());
+        granted += 1;
+    }
+}
+
+fn many_tables() -> Batch {
+    Batch::of(&starts([3; 1000]), &[&[2, 0, 2][..]; 1000])
+}
+
+#[test]
+fn unique_indices_survives_any_refusal() {
+    let ids = |len, id: fn(i64) -> i64| (0..len).map(id).collect::<Vec<_>>();
+    let (bitmap, hashed) = (ids(3000, |n| n * 50), ids(3000, |n| n << 30));
+    let crowd = ids(70_000, |n| if n < 3 { 1 << (20 * n + 19) } else { n % 1000 });
+    on_the_cpu("1", |stream| {
+        for batch in [many_tables(), Batch::of(&[0, 1 << 20, 1 << 50, 1 << 60], &[&bitmap, &hashed, &crowd])] {
+            let (tables, [offsets, ids]) = (batch.tables(stream, Element::I64), batch.arrays(stream, Element::I64));
+            let found = refusing_each(|| unique_indices(stream, &tables, &offsets, &ids, everything())).unwrap();
+            assert!(Found::read(stream, &found) == batch.expected());
+
+            // It is no fault of the input's, so it does not go into the status.
+            let mut deduplicator = Deduplicator::new(stream, tables, 0).unwrap();
+            let enqueued = refusing_each(|| deduplicator.enqueue(stream, &offsets, &ids, everything().unsorted(true)));
+            assert_eq!(enqueued.unwrap().count(stream), Ok(found.unique.len()));
+        }
+    });
+}
+
+#[test]
+fn the_other_operators_survive_any_refusal() {
+    on_the_cpu("1", |stream| {
+        let batch = many_tables();
+        let [offsets, ids] = batch.arrays(stream, Element::I64);
+        let tables = refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)).unwrap();
+        assert_eq!(values(stream, &tables.hash_size_cumsum), batch.bases);
+
+        let weights = Array::from_slice(stream, &vec![0.5_f32; ids.len()]).unwrap();
+        let totals = refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1000)).unwrap();
+        assert_eq!(totals.to_vec::<f32>(stream).unwrap()[..2], [500.0, 1000.0]);
+    });
+}
+
+#[test]
+fn reading_an_array_survives_a_refusal() {
+    alone(&[], || {
+        for stream in streams() {
+            let sevens = Array::from_slice(&stream, &[7_i32; LARGE]).unwrap();
+            assert_eq!(refusing_each(|| sevens.to_vec::<i32>(&stream)).unwrap(), [7; LARGE]);
+        }
+    });
+}
+
+/// The host reads the input to say what the GPU has found.
+#[test]
+fn naming_a_fault_survives_any_refusal() {
+    let Some(gpu) = longshore_testing::gpu() else { return };
+    alone(&[], || {
+        let stream = &Stream::new(gpu).unwrap();
+        let [offsets, ids] = Batch::of(&[0, 1], &[&[-1; LARGE]]).arrays(stream, Element::I64);
+        let weights = Array::from_slice(stream, &[0.5_f32; LARGE]).unwrap();
+        assert!(matches!(refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)), Err(Error::OutOfRange(_))));
+        let totals = refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1));
+        assert!(matches!(totals, Err(Error::OutOfRange(_))));
+    });
+}
