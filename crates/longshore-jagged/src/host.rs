@@ -30,6 +30,12 @@ pub(crate) fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>, Refused> {
     bytemuck::try_zeroed_vec(len).map_err(|()| Refused::of::<T>(len))
 }
 
+pub(crate) fn push<T>(vector: &mut Vec<T>, item: T) -> Result<(), Refused> {
+    vector.try_reserve(1).map_err(|_| Refused::of::<T>(2 * vector.len()))?;
+    vector.push(item);
+    Ok(())
+}
+
 pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>, Refused> {
     let mut vector = with_capacity(items.len())?;
     vector.extend(items);

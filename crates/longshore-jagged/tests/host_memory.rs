@@ -3,8 +3,8 @@
 mod common;
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicIsize, AtomicUsize};
 
 use common::*;
 use longshore_jagged::{Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum, unique_indices};
@@ -16,6 +16,9 @@ const LARGE: usize = 4096;
 
 /// How many large allocations are granted before one is refused. Below zero, all are.
 static GRANTS: AtomicIsize = AtomicIsize::new(-1);
+/// The bytes in use, and the most that have been.
+static HELD: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
 
 struct Watched;
 
@@ -28,11 +31,13 @@ unsafe impl GlobalAlloc for Watched {
         if layout.size() >= LARGE && GRANTS.fetch_sub(1, Relaxed) == 0 {
             return std::ptr::null_mut();
         }
+        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HELD.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -61,6 +66,45 @@ fn refusing_each<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
 
 fn many_tables() -> Batch {
     Batch::of(&starts([3; 1000]), &[&[2, 0, 2][..]; 1000])
+}
+
+/// The most that `unique_indices` holds at once. Its outputs are not the allocator's.
+fn working_bytes(stream: &Stream, batch: &Batch) -> usize {
+    let (tables, [offsets, ids]) = (batch.tables(stream, Element::I64), batch.arrays(stream, Element::I64));
+    let before = HELD.load(Relaxed);
+    PEAK.store(before, Relaxed);
+    unique_indices(stream, &tables, &offsets, &ids, everything()).unwrap();
+    PEAK.load(Relaxed) - before
+}
+
+#[test]
+fn any_ids_take_at_most_32_bytes_each() {
+    const LEN: i64 = 1 << 20;
+    let patterns: [fn(i64) -> i64; 8] = [
+        |n| if n < 63 { 1 << n } else { n % 1000 },
+        |n| if n < 63 { 1 << n } else { n },
+        |n| if n < 63 { 1 << n } else { n << 12 },
+        |n| (n % 15) << 58 | if n < 15 * 54 { 1 << (n / 15) } else { n }, // many crowds, thin in every chunk
+        |n| n << (n % 43),
+        |n| n << 42,
+        |n| if n == 0 { (1 << 34) - 1 } else { n << 10 }, // full parts, as sparse as a bitmap may be
+        |_| 1 << 62,
+    ];
+    on_the_cpu("2", |stream| {
+        for (number, pattern) in patterns.into_iter().enumerate() {
+            let bytes = working_bytes(stream, &Batch::of(&[0, 1], &[&(0..LEN).map(pattern).collect::<Vec<_>>()]));
+            assert!(bytes <= 32 * LEN as usize, "pattern {number} takes {} bytes an id", bytes / LEN as usize);
+        }
+    });
+}
+
+#[test]
+fn a_feature_takes_at_most_256_bytes() {
+    const FEATURES: usize = 20_000;
+    on_the_cpu("2", |stream| {
+        let bytes = working_bytes(stream, &Batch::of(&starts([1; FEATURES]), &[&[][..]; FEATURES]));
+        assert!(bytes <= 256 * FEATURES, "{} bytes a feature", bytes / FEATURES);
+    });
 }
 
 #[test]

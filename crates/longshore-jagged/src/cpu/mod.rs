@@ -1,8 +1,10 @@
 //! The operators on the CPU.
 
+mod crowd;
 mod distinct;
 mod part;
 mod sizes;
+mod split;
 mod unique;
 mod weights;
 

@@ -4,16 +4,21 @@ use crate::host::{self, Refused};
 
 /// Up to here a bitmap takes less time than a hash table and a sort.
 const ROWS_PER_ID: usize = 1024;
-const MOST_ROWS: usize = 1 << 26;
+/// Such a bitmap takes about as much memory as the largest hash table: a little over 3 MiB.
+const MOST_ROWS: usize = 1 << 24;
 
 /// Replaces each id in `runs` by its rank among the distinct ones, and returns those. All lie in
 /// `first..=first + last_row`.
 pub fn rank(runs: &mut [&mut [i64]], first: i64, last_row: usize, sorted: bool) -> Result<Vec<i64>, Refused> {
-    match runs.iter().map(|run| run.len()).sum() {
+    match len(runs) {
         0 => Ok(Vec::new()),
-        ids if last_row < MOST_ROWS.min(ids * ROWS_PER_ID) => by_bitmap(runs, first, last_row),
+        ids if last_row < MOST_ROWS.min(ids * ROWS_PER_ID) => by_bitmap(runs, ids, first, last_row),
         ids => by_hashing(runs, ids, sorted),
     }
+}
+
+pub fn len(runs: &[&mut [i64]]) -> usize {
+    runs.iter().map(|run| run.len()).sum()
 }
 
 fn for_each(runs: &mut [&mut [i64]], mut visit: impl FnMut(&mut i64)) {
@@ -34,19 +39,19 @@ fn as_bits(bytes: &[u8; 64]) -> u64 {
     bytes.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
 }
 
-fn by_bitmap(runs: &mut [&mut [i64]], first: i64, last_row: usize) -> Result<Vec<i64>, Refused> {
+fn by_bitmap(runs: &mut [&mut [i64]], ids: usize, first: i64, last_row: usize) -> Result<Vec<i64>, Refused> {
     let mut words = host::zeros::<u64>(last_row / 64 + 1)?;
     // Most words may be empty. A byte for each spares a branch on them all.
     let mut occupied = host::zeros::<u8>(words.len().next_multiple_of(64))?;
-    let mut distinct = 0;
     for_each(runs, |id| {
         let row = (*id - first) as usize;
-        distinct += !words[row / 64] >> (row % 64) & 1;
         words[row / 64] |= 1 << (row % 64);
         occupied[row / 64] = 1;
     });
 
-    let (mut unique, mut ranks) = (host::with_capacity(distinct as usize)?, host::zeros(words.len())?);
+    // Counting the bits is worth its time only where there are many ids to a word.
+    let most = if ids > 4 * words.len() { words.iter().map(|word| word.count_ones() as usize).sum() } else { ids };
+    let (mut unique, mut ranks) = (host::with_capacity(most)?, host::zeros(words.len())?);
     for (group, bytes) in occupied.as_chunks().0.iter().enumerate() {
         for number in set_bits(as_bits(bytes)).map(|number| 64 * group + number) {
             ranks[number] = unique.len() as u32;
