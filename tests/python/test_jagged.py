@@ -123,9 +123,31 @@ def test_bad_input_raises_and_the_next_call_works(place):
             unique(*good, **{option: None})
 
 
-def test_too_many_ids_are_refused_without_being_copied():
-    with pytest.raises(ValueError, match="ids are too many"):
-        jagged.unique_indices(*map(np.array, EXAMPLE[:3]), np.broadcast_to(np.int64(0), 1 << 40))
+def test_an_array_that_is_too_long_is_refused_without_being_copied():
+    script = """
+import resource, numpy as np, pytest
+from longshore import jagged
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30),) * 2)  # Too little for a copy.
+short = np.arange(2)
+for extra in (0, 1, 2**40):
+    ints, floats = (np.broadcast_to(zero, 2**31 + extra) for zero in (np.int64(0), np.float32(0)))
+    offsets = np.broadcast_to(np.int64(0), 2**31 + 1 + extra)
+    for name, function, arguments in [
+        ("hash_size_cumsum", jagged.unique_indices, (ints, ints, short, short)),
+        ("hash_size_offsets", jagged.unique_indices, (short, ints, short, short)),
+        ("offsets", jagged.unique_indices, (short, short, offsets, short)),
+        ("indices", jagged.unique_indices, (short, short, short, ints)),
+        ("hash_size_cumsum", jagged.Deduplicator, (ints, ints)),
+        ("offsets", jagged.hash_size_cumsum, (offsets, short, 1)),
+        ("indices", jagged.hash_size_cumsum, (short, ints, 1)),
+        ("weights", jagged.acc_weights_and_counts, (floats, ints, 1)),
+        ("reverse", jagged.acc_weights_and_counts, (np.ones(2), ints, 1)),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: .* are too many"):
+            function(*arguments)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_deduplicator_waits_or_leaves_its_verdict_on_the_device(place):
@@ -168,8 +190,6 @@ used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30),) * 2)
 with pytest.raises(MemoryError, match="num_unique"):
     jagged.acc_weights_and_counts(np.ones(1, "f4"), np.array([0]), 200_000_000)
-with pytest.raises(ValueError, match="indices"):
-    jagged.hash_size_cumsum(np.array([0, 2**31]), np.broadcast_to(np.int64(0), 2**31), 1)
 with pytest.raises(MemoryError, match="dst_indices"):
     slots = np.broadcast_to(np.int32(0), 2**30)
     kv.copy_rows(np.ones(1), slots, np.ones(1), slots)

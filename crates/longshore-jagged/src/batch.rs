@@ -30,6 +30,31 @@ impl Options {
     }
 }
 
+/// An operator's array, and how long it may be.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Argument {
+    pub name: &'static str,
+    /// What its length counts, and how many entries it has beyond those.
+    counts: (&'static str, usize),
+}
+
+#[allow(missing_docs)]
+impl Argument {
+    pub const HASH_SIZE_CUMSUM: Self = Self { name: "hash_size_cumsum", counts: ("entries", 0) };
+    pub const HASH_SIZE_OFFSETS: Self = Self { name: "hash_size_offsets", counts: ("entries", 0) };
+    pub const OFFSETS: Self = Self { name: "offsets", counts: ("samples", 1) };
+    pub const INDICES: Self = Self { name: "indices", counts: ("ids", 0) };
+    pub const WEIGHTS: Self = Self { name: "weights", counts: ("weights", 0) };
+    pub const REVERSE: Self = Self { name: "reverse", counts: ("ids", 0) };
+
+    /// The operators check this themselves. A binding asks first, so as not to copy what they would refuse.
+    pub fn check_len(self, len: usize) -> Result<()> {
+        let (of, spare) = self.counts;
+        check_count(self.name, len.saturating_sub(spare), of)
+    }
+}
+
 /// Positions and ranks have 31 bits.
 pub(crate) fn check_count(name: &str, count: usize, of: &str) -> Result<()> {
     if count > i32::MAX as usize {
@@ -63,7 +88,7 @@ pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
         let cause = format!("it has {} entries, but hash_size_cumsum has {}", group_starts.len, bases.len);
         return Err(Error::invalid("hash_size_offsets", cause));
     }
-    check_count("hash_size_cumsum", bases.len - 1, "features").map(|()| bases.len - 1)
+    Argument::HASH_SIZE_CUMSUM.check_len(bases.len).map(|()| bases.len - 1)
 }
 
 /// Ids and their offsets, whose types and lengths fit together. Their values are not yet checked.
@@ -103,9 +128,9 @@ impl Batch {
     fn check(offsets: View, ids: View) -> Result<usize> {
         check_index_type("indices", ids)?;
         check_same_type("offsets", offsets, "indices", ids)?;
-        check_count("indices", ids.len, "ids")?;
+        Argument::INDICES.check_len(ids.len)?;
         let samples = offsets.len.checked_sub(1).ok_or_else(|| Error::invalid("offsets", "it has no entries"))?;
-        check_count("offsets", samples, "samples").map(|()| samples)
+        Argument::OFFSETS.check_len(offsets.len).map(|()| samples)
     }
 
     pub fn samples(&self) -> usize {
@@ -128,7 +153,7 @@ pub(crate) fn check_weights(weights: View, reverse: View, unique: usize) -> Resu
             format!("it has {} entries, but reverse has {}", weights.len, reverse.len),
         ));
     }
-    check_count("reverse", reverse.len, "ids")?;
+    Argument::REVERSE.check_len(reverse.len)?;
     check_count("num_unique", unique, "unique ids")
 }
 
@@ -143,5 +168,7 @@ mod tests {
         assert_eq!(message(1 << 31, (1 << 31) - 1), None);
         assert_eq!(message(2, 1 << 31).unwrap(), "indices: 2147483648 ids are too many; there must be fewer than 2^31");
         assert!(message((1 << 31) + 1, 1).unwrap().starts_with("offsets: 2147483648 samples are too many"));
+        assert_eq!(check_tables(view((1 << 31) - 1), view((1 << 31) - 1)), Ok((1 << 31) - 2));
+        assert!(check_tables(view(1 << 31), view(1 << 31)).unwrap_err().to_string().contains("entries are too many"));
     }
 }

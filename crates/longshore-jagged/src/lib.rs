@@ -48,6 +48,7 @@ pub use operators::{Deduplicator, Enqueued, Tables, Unique, acc_weights_and_coun
 #[doc(hidden)]
 pub mod internal {
     pub use crate::array::View;
+    pub use crate::batch::Argument;
     pub use crate::fault::{STATUS_WORDS, read_status};
     pub use crate::gpu::Workspace;
     pub use crate::raw::*;

@@ -14,9 +14,6 @@ use crate::batch::{self, Batch};
 use crate::gpu::{self, Workspace};
 use crate::{Options, cpu};
 
-/// No longer array is accepted as any argument.
-pub const LONGEST_INPUT: usize = 1 << 31;
-
 /// Gives the address of a new output of this type and length. An operator asks for its outputs in
 /// the order in which it returns them, and only once the GPU has something to do meanwhile.
 pub type Allocate<'a> = &'a mut dyn FnMut(Element, usize) -> Result<u64>;

@@ -3,7 +3,7 @@
 //! Nothing is held past a call: inputs, their copies and outputs all belong to torch's current stream,
 //! and torch reuses memory only in that stream's order.
 
-use longshore::jagged::internal::{self as raw, Allocate, UniqueInputs, Verdict, View};
+use longshore::jagged::internal::{self as raw, Allocate, Argument, UniqueInputs, Verdict, View};
 use longshore::jagged::{Element, Options};
 use longshore::{Device, Error, Stream};
 use parking_lot::Mutex;
@@ -29,7 +29,8 @@ struct Input<'py> {
 }
 
 impl<'py> Input<'py> {
-    fn new(name: &'static str, object: &Object<'py>) -> PyResult<Self> {
+    fn new(argument: Argument, object: &Object<'py>) -> PyResult<Self> {
+        let name = argument.name;
         let array = Array::new(&name, object)?;
         let element = match (array.is_index, array.item_bytes) {
             (true, 4) => Element::I32,
@@ -50,10 +51,9 @@ impl<'py> Input<'py> {
         };
         let is_packed = len < 2 || stride == element.bytes() as isize;
         let is_aligned = len == 0 || array.address.is_multiple_of(element.bytes() as u64);
-        // An array that is too long is refused for its length alone, before anything reads it.
-        let longest = raw::LONGEST_INPUT - usize::from(name != "offsets");
-        if !(is_packed && is_aligned) && len <= longest {
-            return Self::new(name, &object.call_method0(if is_tensor(object)? { "clone" } else { "copy" })?);
+        argument.check_len(len).or_raise()?;
+        if !(is_packed && is_aligned) {
+            return Self::new(argument, &object.call_method0(if is_tensor(object)? { "clone" } else { "copy" })?);
         }
         let (view, device) = (View { address: array.address, len, element }, array.gpu.unwrap_or_else(Device::cpu));
         Ok(Self { name, object: object.clone(), view, device, _array: array })
@@ -128,8 +128,8 @@ struct Workspace(Mutex<raw::Workspace>);
 impl Workspace {
     #[new]
     fn new(hash_size_cumsum: &Object<'_>, hash_size_offsets: &Object<'_>, max_ids: &Object<'_>) -> PyResult<Self> {
-        let bases = Input::new("hash_size_cumsum", hash_size_cumsum)?;
-        let groups = Input::new("hash_size_offsets", hash_size_offsets)?;
+        let bases = Input::new(Argument::HASH_SIZE_CUMSUM, hash_size_cumsum)?;
+        let groups = Input::new(Argument::HASH_SIZE_OFFSETS, hash_size_offsets)?;
         let (stream, tables, ids) =
             (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids, 0)?);
         let mut workspace = raw::Workspace::default();
@@ -154,8 +154,9 @@ fn unique_indices<'py>(
     wait: bool,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let py = arrays.0.py();
-    let (bases, groups) = (Input::new("hash_size_cumsum", &arrays.0)?, Input::new("hash_size_offsets", &arrays.1)?);
-    let (offsets, ids) = (Input::new("offsets", &arrays.2)?, Input::new("indices", &arrays.3)?);
+    let (bases, groups) =
+        (Input::new(Argument::HASH_SIZE_CUMSUM, &arrays.0)?, Input::new(Argument::HASH_SIZE_OFFSETS, &arrays.1)?);
+    let (offsets, ids) = (Input::new(Argument::OFFSETS, &arrays.2)?, Input::new(Argument::INDICES, &arrays.3)?);
     let stream = ids.stream_with(&[&bases, &groups, &offsets])?;
     let inputs = UniqueInputs {
         hash_size_cumsum: bases.view,
@@ -194,7 +195,7 @@ fn hash_size_cumsum<'py>(
     indices: &Object<'py>,
     batch_size: &Object<'py>,
 ) -> PyResult<Bound<'py, PyTuple>> {
-    let (offsets, ids) = (Input::new("offsets", offsets)?, Input::new("indices", indices)?);
+    let (offsets, ids) = (Input::new(Argument::OFFSETS, offsets)?, Input::new(Argument::INDICES, indices)?);
     let (stream, views, size) =
         (ids.stream_with(&[&offsets])?, (offsets.view, ids.view), count("batch_size", batch_size, 1)?);
     // SAFETY: see the module.
@@ -205,7 +206,7 @@ fn hash_size_cumsum<'py>(
 
 #[pyfunction]
 fn acc_weights_and_counts(weights: &Object<'_>, reverse: &Object<'_>, num_unique: &Object<'_>) -> PyResult<Py<PyAny>> {
-    let (weights, reverse) = (Input::new("weights", weights)?, Input::new("reverse", reverse)?);
+    let (weights, reverse) = (Input::new(Argument::WEIGHTS, weights)?, Input::new(Argument::REVERSE, reverse)?);
     let (stream, views) = (weights.stream_with(&[&reverse])?, (weights.view, reverse.view));
     let unique = count("num_unique", num_unique, 0)?;
     // SAFETY: see the module.
