@@ -8,9 +8,9 @@ use longshore::jagged::{Element, Options};
 use longshore::{Device, Error, Stream};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PySlice, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
 
 use crate::array::Array;
 use crate::error::OrRaise;
@@ -25,13 +25,13 @@ struct Input<'py> {
     object: Object<'py>,
     view: View,
     device: Device,
-    _array: Array<'py>,
+    array: Array<'py>,
 }
 
 impl<'py> Input<'py> {
     fn new(argument: Argument, object: &Object<'py>) -> PyResult<Self> {
         let name = argument.name;
-        let array = Array::new(&name, object)?;
+        let (mut object, mut array) = (object.clone(), Array::new(&name, object)?);
         let element = match (array.is_index, array.item_bytes) {
             (true, 4) => Element::I32,
             (true, _) => Element::I64,
@@ -43,20 +43,17 @@ impl<'py> Input<'py> {
                 other => return Err(PyTypeError::new_err(format!("{name}: its type, {other}, is not supported"))),
             },
         };
-        let (&[len], &[stride]) = (&array.shape[..], &array.strides[..]) else {
-            return Err(PyValueError::new_err(format!(
-                "{name}: expected one dimension, found shape {:?}",
-                array.shape
-            )));
+        let &[len] = &array.shape[..] else {
+            let message = format!("{name}: expected one dimension, found shape {:?}", array.shape);
+            return Err(PyValueError::new_err(message));
         };
-        let is_packed = len < 2 || stride == element.bytes() as isize;
-        let is_aligned = len == 0 || array.address.is_multiple_of(element.bytes() as u64);
         argument.check_len(len).or_raise()?;
-        if !(is_packed && is_aligned) {
-            return Self::new(argument, &object.call_method0(if is_tensor(object)? { "clone" } else { "copy" })?);
+        if !is_packed(&array) {
+            object = object.call_method0(if torch_of(&object)?.is_some() { "clone" } else { "copy" })?;
+            array = check_made(name, &object, &array.shape, &array.dtype, array.gpu)?;
         }
         let (view, device) = (View { address: array.address, len, element }, array.gpu.unwrap_or_else(Device::cpu));
-        Ok(Self { name, object: object.clone(), view, device, _array: array })
+        Ok(Self { name, object, view, device, array })
     }
 
     /// The current stream of the device that this and all `others` are on.
@@ -69,30 +66,103 @@ impl<'py> Input<'py> {
     }
 }
 
-fn is_tensor(object: &Object<'_>) -> PyResult<bool> {
-    Torch::get(object.py())?.map_or(Ok(false), |torch| object.is_instance(torch.tensor.bind(object.py())))
+/// torch, if `object` is a tensor.
+fn torch_of(object: &Object<'_>) -> PyResult<Option<&'static Torch>> {
+    let Some(torch) = Torch::get(object.py())? else { return Ok(None) };
+    Ok(object.is_instance(torch.tensor.bind(object.py()))?.then_some(torch))
 }
 
-/// An uninitialised array of the kind, and on the device, of `like`, whose type is `usual`.
-fn empty<'py>(like: &Object<'py>, usual: Element, element: Element, len: usize) -> PyResult<(Object<'py>, u64)> {
-    let py = like.py();
-    // The only floats that come out are pairs of a sum and a count.
-    let shape = if element == Element::F32 { PyTuple::new(py, [len / 2, 2]) } else { PyTuple::new(py, [len]) }?;
-    let Some(torch) = Torch::get(py)?.filter(|_| is_tensor(like).unwrap_or(false)) else {
-        let array = py.import("numpy")?.call_method1("empty", (shape, element.to_string()))?;
-        let address = Array::new(&"output", &array)?.address;
-        return Ok((array, address));
-    };
-    let other_type = || [(intern!(py, "dtype"), torch.module.getattr(py, element.to_string())?)].into_py_dict(py);
-    let keywords = (element != usual).then(other_type).transpose()?;
-    let tensor = like.call_method(intern!(py, "new_empty"), (shape,), keywords.as_ref())?;
-    let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-    Ok((tensor, address))
+/// Whether its entries are aligned, and follow each other.
+fn is_packed(array: &Array<'_>) -> bool {
+    let mut dimensions = array.shape.iter().zip(&array.strides).rev();
+    let bytes = dimensions.try_fold(array.item_bytes, |bytes, (&len, &stride)| {
+        (len < 2 || stride == bytes as isize).then_some(bytes.saturating_mul(len))
+    });
+    array.is_empty() || bytes.is_some() && array.address.is_multiple_of(array.item_bytes as u64)
+}
+
+/// An array that argument `name` was asked to make. Its class, or a mode of torch's, may have answered with anything.
+fn check_made<'py>(
+    name: &str,
+    made: &Object<'py>,
+    shape: &[usize],
+    dtype: &Object<'py>,
+    gpu: Option<Device>,
+) -> PyResult<Array<'py>> {
+    const UNUSABLE: &str = "its class or a torch mode made an array that cannot be used";
+    let array = Array::new(&format_args!("{name}: {UNUSABLE}"), made)?;
+    if array.shape == shape && array.dtype.eq(dtype)? && array.gpu == gpu && array.is_writable && is_packed(&array) {
+        return Ok(array);
+    }
+    let (dtype, device) = (dtype.str()?, gpu.unwrap_or_else(Device::cpu));
+    let wanted = format!("writable, contiguous {} of shape {shape:?} on {device}", dtype.to_cow()?);
+    Err(PyValueError::new_err(format!("{name}: {UNUSABLE}: expected {wanted}")))
+}
+
+/// Whether torch's own code answers `tensor`'s methods, with no subclass or mode in between.
+fn is_plain(torch: &Torch, tensor: &Object<'_>) -> PyResult<bool> {
+    let py = tensor.py();
+    let Some(core) = torch.module.bind(py).getattr_opt(intern!(py, "_C"))? else { return Ok(false) };
+    let has_none =
+        |modes| core.getattr_opt(modes)?.map_or(Ok(false), |count| count.call0()?.is_truthy().map(|any| !any));
+    Ok(tensor.get_type().is(&torch.tensor)
+        && has_none(intern!(py, "_len_torch_function_stack"))?
+        && has_none(intern!(py, "_len_torch_dispatch_stack"))?)
+}
+
+/// Makes a call's outputs: uninitialised arrays of the kind, and on the device, of one of its arguments.
+struct Outputs<'a> {
+    name: &'static str,
+    like: &'a Py<PyAny>,
+    torch: Option<&'static Torch>,
+    /// Then an output that has an address is as it was asked for, which spares a microsecond of checks on each.
+    is_plain: bool,
+    /// The argument's type, as we and its library know it.
+    usual: (Element, &'a Py<PyAny>),
+    gpu: Option<Device>,
+    made: Vec<Py<PyAny>>,
+}
+
+impl<'a> Outputs<'a> {
+    fn like(input: &'a Input<'_>) -> PyResult<Self> {
+        let Input { name, object, view, array, .. } = input;
+        let (like, usual) = (object.as_unbound(), (view.element, array.dtype.as_unbound()));
+        let torch = torch_of(object)?;
+        let is_plain = torch.map_or(Ok(false), |torch| is_plain(torch, object))?;
+        Ok(Self { name, like, torch, is_plain, usual, gpu: array.gpu, made: Vec::with_capacity(8) })
+    }
+
+    /// Returns its address.
+    fn add(&mut self, py: Python<'_>, element: Element, len: usize) -> PyResult<u64> {
+        // The only floats that come out are pairs of a sum and a count.
+        let shape: &[usize] = if element == Element::F32 { &[len / 2, 2] } else { &[len] };
+        // torch reads a number much faster than a tuple of one.
+        let size = if shape.len() == 1 { len.into_bound_py_any(py)? } else { PyTuple::new(py, shape)?.into_any() };
+        let is_usual = element == self.usual.0;
+        let dtype = match self.torch {
+            Some(_) if is_usual => self.usual.1.bind(py).clone(),
+            Some(torch) => torch.module.bind(py).getattr(element.to_string())?,
+            None => element.to_string().into_bound_py_any(py)?,
+        };
+        let output = if self.torch.is_some() {
+            let keywords = (!is_usual).then(|| [(intern!(py, "dtype"), &dtype)].into_py_dict(py)).transpose()?;
+            self.like.bind(py).call_method(intern!(py, "new_empty"), (size,), keywords.as_ref())?
+        } else {
+            py.import("numpy")?.call_method1("empty", (size, &dtype))?
+        };
+        let address =
+            match self.is_plain.then(|| output.call_method0(intern!(py, "data_ptr"))?.extract()).transpose()? {
+                None | Some(0) => check_made(self.name, &output, shape, &dtype, self.gpu)?.address,
+                Some(address) => address,
+            };
+        self.made.push(output.unbind());
+        Ok(address)
+    }
 }
 
 fn shorten<'py>(array: &Object<'py>, len: usize) -> PyResult<Object<'py>> {
     let py = array.py();
-    if is_tensor(array)? {
+    if torch_of(array)?.is_some() {
         // An operator's output may not be a view.
         return array.call_method1(intern!(py, "resize_"), (len,));
     }
@@ -104,20 +174,14 @@ fn run<T: Send>(
     like: &Input<'_>,
     operator: impl FnOnce(Allocate) -> longshore::Result<T> + Send,
 ) -> PyResult<(T, Vec<Py<PyAny>>)> {
-    let (object, usual) = (like.object.as_unbound(), like.view.element);
-    let (mut outputs, mut raised) = (Vec::with_capacity(8), None);
+    let (mut outputs, mut raised) = (Outputs::like(like)?, None);
     let result = like.object.py().detach(|| {
         operator(&mut |element, len| {
-            Python::attach(|py| match empty(object.bind(py), usual, element, len) {
-                Ok((output, address)) => {
-                    outputs.push(output.unbind());
-                    Ok(address)
-                }
-                Err(exception) => Err(Error::OutOfMemory(raised.insert(exception).to_string())),
-            })
+            Python::attach(|py| outputs.add(py, element, len))
+                .map_err(|exception| Error::OutOfMemory(raised.insert(exception).to_string()))
         })
     });
-    raised.map_or_else(|| Ok((result.or_raise()?, outputs)), Err)
+    raised.map_or_else(|| Ok((result.or_raise()?, outputs.made)), Err)
 }
 
 /// What a `Deduplicator` keeps between calls.
