@@ -14,7 +14,7 @@ use pyo3::{IntoPyObjectExt, intern};
 
 use crate::array::Array;
 use crate::error::OrRaise;
-use crate::number::{count, flag};
+use crate::number::{count, flag, text};
 use crate::torch::{self, Torch};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -35,7 +35,7 @@ impl<'py> Input<'py> {
         let element = match (array.is_index, array.item_bytes) {
             (true, 4) => Element::I32,
             (true, _) => Element::I64,
-            _ => match array.dtype_name().as_str() {
+            _ => match text(&array.dtype)?.trim_start_matches("torch.") {
                 "float16" => Element::F16,
                 "bfloat16" => Element::Bf16,
                 "float32" => Element::F32,
@@ -94,8 +94,8 @@ fn check_made<'py>(
     if array.shape == shape && array.dtype.eq(dtype)? && array.gpu == gpu && array.is_writable && is_packed(&array) {
         return Ok(array);
     }
-    let (dtype, device) = (dtype.str()?, gpu.unwrap_or_else(Device::cpu));
-    let wanted = format!("writable, contiguous {} of shape {shape:?} on {device}", dtype.to_cow()?);
+    let (dtype, device) = (text(dtype)?, gpu.unwrap_or_else(Device::cpu));
+    let wanted = format!("writable, contiguous {dtype} of shape {shape:?} on {device}");
     Err(PyValueError::new_err(format!("{name}: {UNUSABLE}: expected {wanted}")))
 }
 
@@ -177,8 +177,11 @@ fn run<T: Send>(
     let (mut outputs, mut raised) = (Outputs::like(like)?, None);
     let result = like.object.py().detach(|| {
         operator(&mut |element, len| {
-            Python::attach(|py| outputs.add(py, element, len))
-                .map_err(|exception| Error::OutOfMemory(raised.insert(exception).to_string()))
+            Python::attach(|py| outputs.add(py, element, len)).map_err(|exception| {
+                raised = Some(exception);
+                // It only stops the operator. The caller gets the exception.
+                Error::OutOfMemory(String::new())
+            })
         })
     });
     raised.map_or_else(|| Ok((result.or_raise()?, outputs.made)), Err)

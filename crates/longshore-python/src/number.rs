@@ -6,16 +6,22 @@ use pyo3::types::{PyBool, PyInt};
 
 /// A whole number from `least` that fits in `T`.
 pub fn count<T: TryFrom<u64>>(name: &str, object: &Bound<'_, PyAny>, least: u64) -> PyResult<T> {
-    let value = object.extract::<u64>();
-    let is_whole = value.as_ref().err().is_none_or(|cause| cause.is_instance_of::<PyOverflowError>(object.py()));
-    if !is_whole || is_bool(object) {
-        return Err(PyTypeError::new_err(format!("{name}: expected an int, found {}", object.get_type())));
+    let value = match object.extract::<u64>() {
+        Ok(value) => Some(value),
+        Err(cause) if cause.is_instance_of::<PyOverflowError>(object.py()) => None,
+        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => return wrong_type(name, "an int", object),
+        Err(other) => return Err(other),
+    };
+    if is_bool(object) {
+        return wrong_type(name, "an int", object);
     }
-    if value.as_ref().map_or_else(|_| object.lt(0), |&value| Ok(value < least))? {
-        return Err(PyValueError::new_err(format!("{name}: it must be at least {least}, not {object}")));
+    if value.map_or_else(|| object.lt(0), |value| Ok(value < least))? {
+        return Err(PyValueError::new_err(format!("{name}: it must be at least {least}, not {}", text(object)?)));
     }
-    let value = value.ok().and_then(|value| value.try_into().ok());
-    value.ok_or_else(|| PyValueError::new_err(format!("{name}: {object} is too large")))
+    match value.map(T::try_from) {
+        Some(Ok(value)) => Ok(value),
+        _ => Err(PyValueError::new_err(format!("{name}: {} is too large", text(object)?))),
+    }
 }
 
 /// Python's bools and torch's pass for 0 and 1, which would read a mask as a list of numbers.
@@ -25,5 +31,17 @@ pub fn is_bool(object: &Bound<'_, PyAny>) -> bool {
 }
 
 pub fn flag(name: &str, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    object.extract().map_err(|_| PyTypeError::new_err(format!("{name}: expected a bool, found {}", object.get_type())))
+    match object.extract::<bool>() {
+        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => wrong_type(name, "a bool", object),
+        other => other,
+    }
+}
+
+fn wrong_type<T>(name: &str, expected: &str, object: &Bound<'_, PyAny>) -> PyResult<T> {
+    Err(PyTypeError::new_err(format!("{name}: expected {expected}, found {}", text(&object.get_type())?)))
+}
+
+/// `str(object)`. It runs signal handlers, and `Display` would drop the `KeyboardInterrupt` that they raise.
+pub fn text(object: &Bound<'_, PyAny>) -> PyResult<String> {
+    object.str()?.extract()
 }
