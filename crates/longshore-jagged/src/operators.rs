@@ -186,7 +186,8 @@ fn run<T, F>(stream: &Stream, inputs: &[&Array], operator: F) -> Result<(T, impl
 where
     F: FnOnce(Allocate) -> Result<T>,
 {
-    let device = stream.device();
+    // Asking refuses a GPU in a forked child, before any lock that the fork may have left held.
+    let (device, capturing) = (stream.device(), stream.is_capturing()?);
     inputs.iter().try_for_each(|input| input.order_before(stream))?;
     let mut outputs = Vec::new();
     let result = operator(&mut |element, len| {
@@ -200,7 +201,7 @@ where
     });
     stream.hold(inputs.iter().copied().chain(&outputs).cloned().collect::<Vec<_>>())?;
     let result = result?;
-    let written = (!stream.is_capturing()?).then(|| stream.record()).transpose()?;
+    let written = (!capturing).then(|| stream.record()).transpose()?;
     outputs.iter_mut().for_each(|output| output.written = written.clone());
     let mut outputs = outputs.into_iter();
     Ok((result, move || outputs.next().expect("the operator allocated it")))

@@ -3,14 +3,17 @@
 //! Nothing is held past a call: inputs, their copies and outputs all belong to torch's current stream,
 //! and torch reuses memory only in that stream's order.
 
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use longshore::jagged::internal::{self as raw, Allocate, Argument, UniqueInputs, Verdict, View};
 use longshore::jagged::{Element, Options};
 use longshore::{Device, Error, Stream};
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PySlice, PyTuple};
-use pyo3::{IntoPyObjectExt, intern};
+use pyo3::types::{IntoPyDict, PySlice, PyString, PyTuple};
 
 use crate::array::Array;
 use crate::error::OrRaise;
@@ -18,6 +21,15 @@ use crate::number::{count, flag, text};
 use crate::torch::{self, Torch};
 
 type Object<'py> = Bound<'py, PyAny>;
+
+/// As PyO3's `intern!`, but it keeps the GIL. That one lets go of it with a lock held, and a thread that forks just
+/// then leaves the lock held for good in the child.
+macro_rules! name {
+    ($py:expr, $text:literal) => {{
+        static NAME: OnceLock<Py<PyString>> = OnceLock::new();
+        NAME.get_or_init(|| PyString::intern($py, $text).unbind()).bind($py)
+    }};
+}
 
 /// A one-dimensional argument, or a contiguous copy of it.
 struct Input<'py> {
@@ -102,12 +114,12 @@ fn check_made<'py>(
 /// Whether torch's own code answers `tensor`'s methods, with no subclass or mode in between.
 fn is_plain(torch: &Torch, tensor: &Object<'_>) -> PyResult<bool> {
     let py = tensor.py();
-    let Some(core) = torch.module.bind(py).getattr_opt(intern!(py, "_C"))? else { return Ok(false) };
+    let Some(core) = torch.module.bind(py).getattr_opt(name!(py, "_C"))? else { return Ok(false) };
     let has_none =
         |modes| core.getattr_opt(modes)?.map_or(Ok(false), |count| count.call0()?.is_truthy().map(|any| !any));
     Ok(tensor.get_type().is(&torch.tensor)
-        && has_none(intern!(py, "_len_torch_function_stack"))?
-        && has_none(intern!(py, "_len_torch_dispatch_stack"))?)
+        && has_none(name!(py, "_len_torch_function_stack"))?
+        && has_none(name!(py, "_len_torch_dispatch_stack"))?)
 }
 
 /// Makes a call's outputs: uninitialised arrays of the kind, and on the device, of one of its arguments.
@@ -145,16 +157,15 @@ impl<'a> Outputs<'a> {
             None => element.to_string().into_bound_py_any(py)?,
         };
         let output = if self.torch.is_some() {
-            let keywords = (!is_usual).then(|| [(intern!(py, "dtype"), &dtype)].into_py_dict(py)).transpose()?;
-            self.like.bind(py).call_method(intern!(py, "new_empty"), (size,), keywords.as_ref())?
+            let keywords = (!is_usual).then(|| [(name!(py, "dtype"), &dtype)].into_py_dict(py)).transpose()?;
+            self.like.bind(py).call_method(name!(py, "new_empty"), (size,), keywords.as_ref())?
         } else {
             py.import("numpy")?.call_method1("empty", (size, &dtype))?
         };
-        let address =
-            match self.is_plain.then(|| output.call_method0(intern!(py, "data_ptr"))?.extract()).transpose()? {
-                None | Some(0) => check_made(self.name, &output, shape, &dtype, self.gpu)?.address,
-                Some(address) => address,
-            };
+        let address = match self.is_plain.then(|| output.call_method0(name!(py, "data_ptr"))?.extract()).transpose()? {
+            None | Some(0) => check_made(self.name, &output, shape, &dtype, self.gpu)?.address,
+            Some(address) => address,
+        };
         self.made.push(output.unbind());
         Ok(address)
     }
@@ -164,7 +175,7 @@ fn shorten<'py>(array: &Object<'py>, len: usize) -> PyResult<Object<'py>> {
     let py = array.py();
     if torch_of(array)?.is_some() {
         // An operator's output may not be a view.
-        return array.call_method1(intern!(py, "resize_"), (len,));
+        return array.call_method1(name!(py, "resize_"), (len,));
     }
     array.get_item(PySlice::new(py, 0, len as isize, 1))
 }
@@ -189,7 +200,24 @@ fn run<T: Send>(
 
 /// What a `Deduplicator` keeps between calls.
 #[pyclass(frozen, module = "longshore._native")]
-struct Workspace(Mutex<raw::Workspace>);
+struct Workspace {
+    /// A fork may leave it locked, so only calls on a GPU take it: a forked child's are refused before that.
+    memory: Mutex<raw::Workspace>,
+    bytes: AtomicUsize,
+}
+
+impl Workspace {
+    /// Lends `call` the memory, if `device` needs any.
+    fn lend<T>(&self, device: Device, call: impl FnOnce(Option<&mut raw::Workspace>) -> T) -> T {
+        if device.is_cpu() {
+            return call(None);
+        }
+        let mut memory = self.memory.lock();
+        let result = call(Some(&mut memory));
+        self.bytes.store(memory.bytes(), Ordering::Relaxed);
+        result
+    }
+}
 
 #[pymethods]
 impl Workspace {
@@ -201,12 +229,12 @@ impl Workspace {
             (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids, 0)?);
         let mut workspace = raw::Workspace::default();
         max_ids.py().detach(|| raw::reserve(&stream, &mut workspace, tables, ids)).or_raise()?;
-        Ok(Self(Mutex::new(workspace)))
+        Ok(Self { bytes: workspace.bytes().into(), memory: Mutex::new(workspace) })
     }
 
     #[getter]
-    fn bytes(&self, py: Python<'_>) -> usize {
-        py.detach(|| self.0.lock().bytes())
+    fn bytes(&self) -> usize {
+        self.bytes.load(Ordering::Relaxed)
     }
 }
 
@@ -237,9 +265,14 @@ fn unique_indices<'py>(
         .features(flag("return_features", features)?);
     let verdict = if wait { Verdict::Returned } else { Verdict::LeftOnDevice };
     let (len, mut outputs) = run(&ids, |allocate| {
-        let mut workspace = workspace.map(|workspace| workspace.0.lock());
-        // SAFETY: see the module.
-        unsafe { raw::unique_indices(&stream, workspace.as_deref_mut(), inputs, options, verdict, allocate) }
+        let mut call = |memory: Option<&mut raw::Workspace>| {
+            // SAFETY: see the module.
+            unsafe { raw::unique_indices(&stream, memory, inputs, options, verdict, allocate) }
+        };
+        match workspace {
+            Some(workspace) => workspace.lend(stream.device(), call),
+            None => call(None),
+        }
     })?;
     // The outputs that go by unique id were made before their length was known.
     if len < ids.view.len {
