@@ -59,6 +59,8 @@ _OPERATORS = {
 }
 # ROCm's torch calls its GPUs CUDA too.
 _DEVICES = "CPU", "CUDA"
+# Left to itself, autograd says that an output requires a gradient, and then silently gives the inputs none.
+_NO_GRADIENT = torch.library.fallthrough_kernel
 
 
 def _define() -> Any:
@@ -68,6 +70,7 @@ def _define() -> Any:
         library.define(name + operator.signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
         for device in _DEVICES:
             library.impl(name, operator.kernel, device)
+        library.impl(name, _NO_GRADIENT, "Autograd")
         torch.library.register_fake(f"longshore::{name}", operator.fake, lib=library)
     return library
 

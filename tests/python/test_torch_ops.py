@@ -23,6 +23,23 @@ def test_opcheck(device, dtype):
         torch.library.opcheck(getattr(torch.ops.longshore, name), values)
 
 
+def assert_claims_no_gradient(operator, device):
+    weights, reverse, unique = arguments(device)["jagged_acc_weights_and_counts"]
+    weights.requires_grad_()
+
+    def totals(weights):
+        return operator(weights * 2, reverse, unique)
+
+    for function in totals, torch.compile(totals, fullgraph=True, backend="aot_eager"):
+        found = function(weights)
+        assert found[:, 0].tolist() == [2, 4, 4, 2, 4] and not found.requires_grad
+
+
+@on_each_device
+def test_the_totals_claim_no_gradient(device):
+    assert_claims_no_gradient(torch.ops.longshore.jagged_acc_weights_and_counts, device)
+
+
 @on_each_device
 def test_all_three_compile_into_one_graph(device):
     def mean_weights(offsets, indices, weights):

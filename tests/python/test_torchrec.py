@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from test_jagged import RESULTS, lists
 from test_manual import blocks
-from test_torch_ops import arguments, on_each_device
+from test_torch_ops import arguments, assert_claims_no_gradient, on_each_device
 
 from longshore.integrations import torchrec as integration
 
@@ -57,6 +57,11 @@ def test_fbgemms_operators_get_fake_kernels(enabled, device):
 
     compiled = torch.compile(unique, fullgraph=True, backend="aot_eager")
     assert lists(compiled(*arguments(device)["jagged_unique_indices"])) == RESULTS
+
+
+@on_each_device
+def test_fbgemms_totals_claim_no_gradient(enabled, device):
+    assert_claims_no_gradient(torch.ops.fbgemm.jagged_acc_weights_and_counts, device)
 
 
 def train(rank, dedup, device=CPU):
