@@ -4,11 +4,13 @@ mod common;
 
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Stdio};
+use std::time::Duration;
 
 use common::{Checksum, checksums};
 use longshore_runtime::internal::{registered, shared};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, Stream};
 use longshore_testing::{all_gpus, alone, child, devices, gpu, in_fork, is_child, on_device, skip};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 const LEN: usize = 1 << 16;
 
@@ -46,6 +48,16 @@ impl Rank {
         self.answer()
     }
 
+    /// Stops it wherever it is for the length of `work`.
+    fn stopped<T>(&self, work: impl FnOnce() -> T) -> T {
+        let process = Pid::from_child(&self.process);
+        kill_process(process, Signal::STOP).unwrap();
+        assert!(waitpid(Some(process), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+        let result = work();
+        kill_process(process, Signal::CONT).unwrap();
+        result
+    }
+
     /// The other side. A word goes through the rank's own device both ways.
     fn serve() {
         let (device, name) = (std::env::var("RANK_DEVICE").unwrap(), std::env::var("RANK_NAME").unwrap());
@@ -61,10 +73,16 @@ impl Rank {
                     memory = Some(device.open_shared(&name, LEN, "words").unwrap());
                     segment_at(memory.as_ref().unwrap().address())
                 }
+                "open-without-end" => {
+                    println!("answer: 0");
+                    loop {
+                        device.open_shared(&name, LEN, "words").unwrap();
+                    }
+                }
                 "stall-while-opening" => {
                     let stall = |_| {
                         println!("answer: 0");
-                        std::thread::sleep(std::time::Duration::from_secs(600));
+                        std::thread::sleep(Duration::from_secs(600));
                     };
                     shared(device, &name, "words", "len", LEN, LEN, &stall).unwrap().address()
                 }
@@ -157,6 +175,42 @@ fn a_creator_that_stalls_and_is_killed_half_way_harms_nobody() {
     assert_eq!(checksums(&Stream::new(device).unwrap(), &memory)[0], written, "a late rank must change nothing");
     drop((ranks, memory));
     assert!(!exists(segment));
+}
+
+#[test]
+fn a_creator_that_is_stopped_at_any_point_holds_up_nobody() {
+    if is_child() {
+        return Rank::serve();
+    }
+    let (name, mut rng) = (unique_name(), fastrand::Rng::with_seed(0));
+    let mut ranks = ranks([Device::cpu()], &name);
+    ranks[0].ask("open-without-end");
+    for _ in 0..100 {
+        std::thread::sleep(Duration::from_micros(rng.u64(..1000)));
+        let (names, (sender, receiver)) = ([format!("{name} too"), name.clone()], std::sync::mpsc::channel());
+        let open = move || sender.send(names.map(|name| Device::cpu().open_shared(&name, LEN, "words").err()));
+        let errors = ranks[0].stopped(|| {
+            std::thread::spawn(open);
+            receiver.recv_timeout(Duration::from_secs(60))
+        });
+        assert_eq!(errors, Ok([None, None]));
+    }
+}
+
+#[test]
+fn callers_that_race_for_a_stale_name_get_one_memory() {
+    let name = unique_name();
+    for _ in 0..200 {
+        let start = std::sync::Barrier::new(4);
+        let open = || {
+            start.wait();
+            Device::cpu().open_shared(&name, LEN, "words").unwrap()
+        };
+        let memories =
+            std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|caller| caller.join().unwrap()));
+        let segments = memories.each_ref().map(|memory| segment_at(memory.address()));
+        assert_eq!(segments, [segments[0]; 4]);
+    }
 }
 
 #[test]

@@ -4,13 +4,14 @@
 //! and frees it when the last of them has gone, however they went. Unlike a file in `/dev/shm`, it
 //! is not limited by the few megabytes that containers give that folder.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{FlockOperation, flock};
-use rustix::io::retry_on_intr;
+use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use super::mapping::Pages;
@@ -18,6 +19,8 @@ use super::mapping::Pages;
 const OWNER_ONLY: u16 = 0o600;
 /// `SHM_DEST` in `<linux/shm.h>`.
 const MARKED_FOR_REMOVAL: u16 = 0o1000;
+/// The longest wait for another process, which may have been stopped.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// One attachment.
 pub(super) struct Segment {
@@ -68,59 +71,144 @@ fn size_if_ours(id: i32) -> Option<usize> {
     ours.then_some(status.shm_segsz)
 }
 
-/// This user's folder of keys, locked. An entry is a symbolic link whose text is a segment's id, so
-/// it is never half written. The kernel releases the lock of a process that dies.
+/// The id and size of the segment that `entry` names, if it is alive. An entry is a symbolic link whose
+/// text is the id, so it is never half written.
+fn look_up(entry: &Path) -> Option<(i32, usize)> {
+    let id = fs::read_link(entry).ok()?.to_str()?.parse().ok()?;
+    Some((id, size_if_ours(id)?))
+}
+
+/// The segment that has `entry`'s id. Ids are reused, so it may be another than was filed.
+fn attach(entry: &Path) -> io::Result<Option<Segment>> {
+    let Some((id, len)) = look_up(entry) else { return Ok(None) };
+    match Segment::attach(id, len) {
+        // Its last user went just now.
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EIDRM)) => Ok(None),
+        attached => attached.map(|segment| (size_if_ours(id) == Some(len)).then_some(segment)),
+    }
+}
+
+/// What `folder` holds: nothing, if it is not there.
+fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let listed = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    excusing(ErrorKind::NotFound, listed)
+}
+
+/// For a step that another process may have taken first.
+fn excusing<T: Default>(kind: ErrorKind, result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|cause| if cause.kind() == kind { Ok(T::default()) } else { Err(cause) })
+}
+
+/// Tries until there is an answer, or [`PATIENCE`] is spent.
+pub(super) fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+    let start = Instant::now();
+    loop {
+        match attempt()? {
+            None if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(1)),
+            answer => return Ok(answer),
+        }
+    }
+}
+
+/// This user's folder of keys. Its users never wait for each other, so any may stop or die at any point.
+///
+/// A key belongs to the segment whose entry lies in the folder `KEY.claim`. A claim is drafted elsewhere and
+/// renamed into place, which succeeds only where there is none or an empty one, so one of many creators wins.
+/// No entry's name is used twice, so whoever clears a stale entry, however late, cannot hit its successor.
+///
+/// The first release knows no claims, and leaves folders alone. It files an entry named `KEY`, while it has
+/// the whole folder locked. So that entry is read here and kept true as well, under a shared lock that keeps
+/// out nobody else.
 pub(super) struct Registry {
     path: PathBuf,
     folder: File,
+    /// False if a process of the first release has stopped with the lock.
+    is_locked: bool,
 }
 
 impl Registry {
-    pub fn lock() -> io::Result<Self> {
+    pub fn open() -> io::Result<Self> {
         // An id means something only in its own IPC namespace.
-        let (user, namespace) = (geteuid().as_raw(), std::fs::metadata("/proc/self/ns/ipc").map_or(0, |ns| ns.ino()));
+        let (user, namespace) = (geteuid().as_raw(), fs::metadata("/proc/self/ns/ipc").map_or(0, |ns| ns.ino()));
         let path = PathBuf::from(format!("/dev/shm/longshore-{user}-{namespace}"));
-        Self::lock_at(path.clone()).map_err(|cause| io::Error::other(format!("{}: {cause}", path.display())))
+        Self::open_at(path.clone()).map_err(|cause| io::Error::other(format!("{}: {cause}", path.display())))
     }
 
-    fn lock_at(path: PathBuf) -> io::Result<Self> {
-        match DirBuilder::new().mode(0o700).create(&path) {
-            Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
-            _ => {}
-        }
+    fn open_at(path: PathBuf) -> io::Result<Self> {
+        excusing(ErrorKind::AlreadyExists, DirBuilder::new().mode(0o700).create(&path))?;
         let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(&path)?;
         let status = folder.metadata()?;
         if status.uid() != geteuid().as_raw() || status.mode() & 0o077 != 0 {
             return Err(io::Error::other("the folder must belong to this user, and be closed to all others"));
         }
-        retry_on_intr(|| flock(&folder, FlockOperation::LockExclusive))?;
-        Ok(Self { path, folder })
+        let locked = patiently(|| match flock(&folder, FlockOperation::NonBlockingLockShared) {
+            Err(Errno::WOULDBLOCK | Errno::INTR) => Ok(None),
+            other => Ok(Some(other?)),
+        })?;
+        Ok(Self { path, folder, is_locked: locked.is_some() })
     }
 
-    /// The segment that has the id last filed under `key`. Ids are reused, so it may be another.
-    pub fn find(&self, key: &str) -> io::Result<Option<Segment>> {
-        let Some((id, len)) = self.look_up(key) else { return Ok(None) };
-        match Segment::attach(id, len) {
-            // Its last user went just now.
-            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EIDRM)) => Ok(None),
-            attached => attached.map(|segment| (size_if_ours(id) == Some(len)).then_some(segment)),
-        }
-    }
-
-    /// Files `segment` under `key`, and clears away the entries of segments that are gone.
-    pub fn file(&self, key: &str, segment: &Segment) -> io::Result<()> {
-        for entry in std::fs::read_dir(&self.path)? {
-            let name = entry?.file_name();
-            if name.to_str().is_some_and(|name| name == key || self.look_up(name).is_none()) {
-                let _ = std::fs::remove_file(self.path.join(name));
+    /// The segment of `key`. Ids are reused, so an entry is stale unless its segment `is_keys`.
+    pub fn find(&self, key: &str, is_keys: impl Fn(&Segment) -> bool) -> io::Result<Option<Segment>> {
+        for entry in entries(&self.claim(key))? {
+            match attach(&entry)?.filter(&is_keys) {
+                // Its creator may not have got that far.
+                Some(segment) => return self.link(key, &segment).map(|()| Some(segment)),
+                None => excusing(ErrorKind::NotFound, fs::remove_file(entry))?,
             }
         }
-        std::os::unix::fs::symlink(segment.id.to_string(), self.path.join(key))
+        Ok(attach(&self.path.join(key))?.filter(is_keys))
     }
 
-    fn look_up(&self, key: &str) -> Option<(i32, usize)> {
-        let id = std::fs::read_link(self.path.join(key)).ok()?.to_str()?.parse().ok()?;
-        Some((id, size_if_ours(id)?))
+    /// Files `segment` under `key`, and clears away the entries of segments that are gone. If it returns
+    /// false, another process came in between, and it is time to look again.
+    pub fn file(&self, key: &str, segment: &Segment) -> io::Result<bool> {
+        self.sweep()?;
+        let name = format!("{}-{}", segment.id, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
+        let draft = self.path.join(&name).with_extension("draft");
+        DirBuilder::new().mode(0o700).create(&draft)?;
+        let claimed =
+            symlink(segment.id.to_string(), draft.join(&name)).and_then(|()| fs::rename(&draft, self.claim(key)));
+        let Err(cause) = claimed else { return self.link(key, segment).map(|()| true) };
+        let _ = fs::remove_dir_all(draft);
+        match cause.kind() {
+            // The key is taken, or a sweep took the draft while it was empty.
+            ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists | ErrorKind::NotFound => Ok(false),
+            _ => Err(cause),
+        }
+    }
+
+    fn claim(&self, key: &str) -> PathBuf {
+        self.path.join(key).with_extension("claim")
+    }
+
+    /// Lets the first release find `segment`, which has the claim.
+    fn link(&self, key: &str, segment: &Segment) -> io::Result<()> {
+        let (entry, id) = (self.path.join(key), PathBuf::from(segment.id.to_string()));
+        while !fs::read_link(&entry).is_ok_and(|filed| filed == id) {
+            excusing(ErrorKind::NotFound, fs::remove_file(&entry))?;
+            excusing(ErrorKind::AlreadyExists, symlink(&id, &entry))?;
+        }
+        Ok(())
+    }
+
+    /// What cannot be cleared now is left for the next time.
+    fn sweep(&self) -> io::Result<()> {
+        let clear = |entry: &Path| look_up(entry).is_none() && fs::remove_file(entry).is_ok();
+        for path in entries(&self.path)? {
+            if fs::symlink_metadata(&path).is_ok_and(|status| status.is_dir()) {
+                entries(&path).unwrap_or_default().iter().for_each(|entry| _ = clear(entry));
+                // Only an empty one goes.
+                let _ = fs::remove_dir(path);
+            } else if self.is_locked && clear(&path) {
+                // A new claim's link may have replaced the stale one just before.
+                let claimed = entries(&path.with_extension("claim")).unwrap_or_default();
+                if let Some((id, _)) = claimed.iter().find_map(|entry| look_up(entry)) {
+                    let _ = symlink(id.to_string(), path);
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -137,31 +225,97 @@ mod tests {
 
     use super::*;
 
+    fn segment() -> Segment {
+        let segment = Segment::create(4096).unwrap();
+        segment.pages.keep_from_children();
+        segment
+    }
+
+    fn found(registry: &Registry, key: &str) -> Option<i32> {
+        registry.find(key, |_| true).unwrap().map(|segment| segment.id)
+    }
+
+    fn names(registry: &Registry) -> Vec<String> {
+        let name = |path: PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
+        let mut names: Vec<_> = entries(&registry.path).unwrap().into_iter().map(name).collect();
+        names.sort();
+        names
+    }
+
     #[test]
     fn an_entry_lasts_as_long_as_its_segment() {
         let parent = tempfile::tempdir().unwrap();
-        let registry = Registry::lock_at(parent.path().join("keys")).unwrap();
-        let segment = Segment::create(4096).unwrap();
-        segment.pages.keep_from_children();
-        registry.file("old", &segment).unwrap();
-        assert_eq!(registry.find("old").unwrap().map(|found| (found.id, found.pages.len)), Some((segment.id, 4096)));
-        drop(segment);
-        assert!(registry.find("old").unwrap().is_none());
+        let registry = Registry::open_at(parent.path().join("keys")).unwrap();
+        let (old, killed) = (segment(), segment());
+        assert!(registry.file("old", &old).unwrap() && registry.file("killed", &killed).unwrap());
+        assert_eq!(found(&registry, "old"), Some(old.id));
+        // As creators leave them who are killed before the rename.
+        fs::rename(registry.claim("killed"), registry.path.join("1-2.draft")).unwrap();
+        fs::create_dir(registry.path.join("3-4.draft")).unwrap();
+        drop((old, killed));
+        assert_eq!(found(&registry, "old"), None);
 
-        registry.file("new", &Segment::create(4096).unwrap()).unwrap();
-        let names: Vec<_> =
-            std::fs::read_dir(&registry.path).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-        assert_eq!(names, ["new"]);
+        assert!(registry.file("new", &segment()).unwrap());
+        assert_eq!(names(&registry), ["new", "new.claim"]);
+    }
+
+    #[test]
+    fn of_two_that_found_nothing_one_gets_the_key() {
+        let parent = tempfile::tempdir().unwrap();
+        let [slow, fast] = [(); 2].map(|()| Registry::open_at(parent.path().join("keys")).unwrap());
+        assert!(slow.file("key", &segment()).unwrap());
+        let stale = entries(&slow.claim("key")).unwrap();
+        assert_eq!([found(&slow, "key"), found(&fast, "key")], [None, None]);
+
+        let (winner, loser) = (segment(), segment());
+        assert!(fast.file("key", &winner).unwrap());
+        assert!(fs::remove_file(&stale[0]).is_err(), "one that clears it late must hit nothing");
+        assert!(!slow.file("key", &loser).unwrap());
+        assert_eq!(found(&slow, "key"), Some(winner.id));
+        assert_eq!(names(&slow), ["key", "key.claim"]);
+    }
+
+    #[test]
+    fn the_first_release_finds_and_is_found() {
+        let parent = tempfile::tempdir().unwrap();
+        let registry = Registry::open_at(parent.path().join("keys")).unwrap();
+        let (theirs, ours) = (segment(), segment());
+        let linked = |key| look_up(&registry.path.join(key)).map(|(id, _)| id);
+        symlink(theirs.id.to_string(), registry.path.join("theirs")).unwrap();
+        assert!(registry.file("ours", &ours).unwrap());
+        assert_eq!([found(&registry, "theirs"), linked("ours")], [Some(theirs.id), Some(ours.id)]);
+
+        // As a creator leaves it who is killed after the rename.
+        fs::remove_file(registry.path.join("ours")).unwrap();
+        assert_eq!([found(&registry, "ours"), linked("ours")], [Some(ours.id); 2]);
+
+        let lock = FlockOperation::NonBlockingLockExclusive;
+        assert_eq!(flock(File::open(&registry.path).unwrap(), lock), Err(Errno::WOULDBLOCK));
+    }
+
+    #[test]
+    fn a_first_release_that_has_stopped_is_passed_and_keeps_its_entries() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("keys");
+        drop(Registry::open_at(path.clone()).unwrap());
+        let stopped = File::open(&path).unwrap();
+        flock(&stopped, FlockOperation::LockExclusive).unwrap();
+        // It may replace this at any moment.
+        symlink("-1", path.join("theirs")).unwrap();
+
+        let (registry, ours) = (Registry::open_at(path).unwrap(), segment());
+        assert!(registry.file("ours", &ours).unwrap());
+        assert_eq!(names(&registry), ["ours", "ours.claim", "theirs"]);
     }
 
     #[test]
     fn a_folder_that_others_could_write_is_refused() {
         let parent = tempfile::tempdir().unwrap();
         let (folder, link) = (parent.path().join("keys"), parent.path().join("link"));
-        drop(Registry::lock_at(folder.clone()).unwrap());
-        std::os::unix::fs::symlink(&folder, &link).unwrap();
-        assert!(Registry::lock_at(link).is_err());
-        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
-        assert!(Registry::lock_at(folder).is_err());
+        drop(Registry::open_at(folder.clone()).unwrap());
+        symlink(&folder, &link).unwrap();
+        assert!(Registry::open_at(link).is_err());
+        fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
+        assert!(Registry::open_at(folder).is_err());
     }
 }

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::mapping::{Pages, check_fits};
 use super::register::{pin, whole_pages};
-use super::segment::{Registry, Segment};
+use super::segment::{Registry, Segment, patiently};
 use super::{Buffer, ONE_PIECE};
 use crate::kernel::hex;
 use crate::{Device, Error, Result, retire};
@@ -80,25 +80,33 @@ fn create_or_attach(name: &str, wanted: &Header, argument: &str, node: Option<u3
         }
     };
     let key = hex(&wanted.name);
-    let registry = Registry::lock().map_err(refused)?;
-
-    if let Some(segment) = registry.find(&key).map_err(refused)?.filter(|found| found.pages.len >= size_of::<Header>())
-    {
-        // SAFETY: the segment is long enough and aligned to a page, and any bytes are a `Header`.
-        let found = unsafe { (segment.pages.address as *const Header).read_volatile() };
-        if found.name == wanted.name {
-            return found.check_serves(wanted, name).map(|()| segment);
+    let registry = Registry::open().map_err(refused)?;
+    let find = || registry.find(&key, |segment| Header::of(segment).is_some_and(|found| found.name == wanted.name));
+    let segment = loop {
+        if let Some(found) = find().map_err(refused)? {
+            break found;
         }
-    }
-    check_fits(argument, wanted.len as usize)?;
-    let segment = Segment::create(HEADER_BYTES + whole_pages(wanted.len as usize)).map_err(refused)?;
+        // What is lacking here may have just gone to a caller of the same name, who has filed it or is about to.
+        if let Err(cause) = check_fits(argument, wanted.len as usize) {
+            break find().map_err(refused)?.ok_or(cause)?;
+        }
+        match create(wanted, node) {
+            Ok(made) if registry.file(&key, &made).map_err(refused)? => break made,
+            Ok(_) => {}
+            Err(cause) => break patiently(find).and_then(|found| found.ok_or(cause)).map_err(refused)?,
+        }
+    };
+    Header::of(&segment).map_or(Ok(()), |found| found.check_serves(wanted, name)).map(|()| segment)
+}
+
+fn create(header: &Header, node: Option<u32>) -> io::Result<Segment> {
+    let segment = Segment::create(HEADER_BYTES + whole_pages(header.len as usize))?;
     segment.pages.prefer_huge();
     if let Some(node) = node {
         segment.pages.prefer_node(node);
     }
     // SAFETY: the segment is long enough and aligned to a page, and nobody else knows of it yet.
-    unsafe { (segment.pages.address as *mut Header).write(*wanted) };
-    registry.file(&key, &segment).map_err(refused)?;
+    unsafe { (segment.pages.address as *mut Header).write(*header) };
     Ok(segment)
 }
 
@@ -111,6 +119,12 @@ impl Header {
         summary.iter_mut().zip(layout.bytes().take_while(|&byte| byte != b'\n')).for_each(|(to, byte)| *to = byte);
         let digest = |text| Sha256::new().chain_update("longshore ").chain_update(text).finalize().into();
         Ok(Self { name: digest(name), format: FORMAT, len: len as u64, layout: digest(layout), summary })
+    }
+
+    fn of(segment: &Segment) -> Option<Self> {
+        // SAFETY: the segment is long enough and aligned to a page, and any bytes are a `Header`.
+        (segment.pages.len >= size_of::<Self>())
+            .then(|| unsafe { (segment.pages.address as *const Self).read_volatile() })
     }
 
     fn check_serves(&self, wanted: &Self, name: &str) -> Result<()> {
@@ -151,7 +165,7 @@ mod tests {
         let name = format!("stale {}", std::process::id());
         let key = hex(&Header::new(&name, 64, "").unwrap().name);
         let other = Segment::create(2 * HEADER_BYTES).unwrap();
-        Registry::lock().unwrap().file(&key, &other).unwrap();
+        assert!(Registry::open().unwrap().file(&key, &other).unwrap());
         // SAFETY: both bytes lie in their segments.
         unsafe {
             open(&name).unwrap().host_pointer().unwrap().write(7);
