@@ -23,7 +23,7 @@ def test_ctrl_c_is_raised_whatever_the_call_was_about_to_say(place):
     for function, *arguments in [
         (_native.acc_weights_and_counts, place(np.ones(8, np.float32)), indices, 10),
         (_native.acc_weights_and_counts, place(np.ones(8, np.int16)), indices, 10),
-        *[(_native.hash_size_cumsum, offsets, indices, size) for size in (0, -1, 1 << 70, 2.0, True)],
+        *[(_native.hash_size_cumsum, offsets, indices, size) for size in (0, -1, 1 << 70, 2.0, True, np.int64(2))],
         (_native.unique_indices, tuple(arrays), None, False, False, None, True),
     ]:
         with pytest.raises(KeyboardInterrupt):
@@ -36,8 +36,17 @@ def test_what_a_number_raises_comes_through(exception):
         def __index__(self):
             raise exception
 
-    with pytest.raises(exception):
-        jagged.hash_size_cumsum(*map(np.array, EXAMPLE[2:]), Number())
+    class Scalar:
+        def __index__(self):
+            return 2
+
+        @property
+        def dtype(self):
+            raise exception
+
+    for batch_size in Number(), Scalar():
+        with pytest.raises(exception):
+            jagged.hash_size_cumsum(*map(np.array, EXAMPLE[2:]), batch_size)
 
 
 def test_what_an_output_raises_comes_through_untouched():

@@ -12,7 +12,7 @@ pub fn count<T: TryFrom<u64>>(name: &str, object: &Bound<'_, PyAny>, least: u64)
         Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => return wrong_type(name, "an int", object),
         Err(other) => return Err(other),
     };
-    if is_bool(object) {
+    if is_bool(object)? {
         return wrong_type(name, "an int", object);
     }
     if value.map_or_else(|| object.lt(0), |value| Ok(value < least))? {
@@ -25,9 +25,11 @@ pub fn count<T: TryFrom<u64>>(name: &str, object: &Bound<'_, PyAny>, least: u64)
 }
 
 /// Python's bools and torch's pass for 0 and 1, which would read a mask as a list of numbers.
-pub fn is_bool(object: &Bound<'_, PyAny>) -> bool {
-    let holds_bools = || object.getattr("dtype").is_ok_and(|dtype| dtype.to_string() == "torch.bool");
-    object.is_instance_of::<PyBool>() || !object.is_instance_of::<PyInt>() && holds_bools()
+pub fn is_bool(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    if object.is_instance_of::<PyInt>() {
+        return Ok(object.is_instance_of::<PyBool>());
+    }
+    object.getattr_opt("dtype")?.map_or(Ok(false), |dtype| Ok(text(&dtype)? == "torch.bool"))
 }
 
 pub fn flag(name: &str, object: &Bound<'_, PyAny>) -> PyResult<bool> {
