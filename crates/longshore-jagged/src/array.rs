@@ -4,8 +4,6 @@ use std::fmt;
 
 use longshore_runtime::{Buffer, Device, Error, Event, Result, Stream};
 
-use crate::host;
-
 /// The type of an [`Array`]'s entries. Indices are integers, and weights are floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -114,7 +112,7 @@ impl Array {
             return Err(Error::invalid("array", format!("it holds {}, not {}", self.element, T::ELEMENT)));
         }
         self.order_before(stream)?;
-        read(stream, &self.buffer)
+        stream.read(&self.buffer)
     }
 
     /// Its memory. An operator's result is there once that operator's stream has passed it.
@@ -159,17 +157,6 @@ impl Array {
     }
 }
 
-/// As [`Stream::read`], but host memory that is refused is an error.
-fn read<T: Scalar>(stream: &Stream, buffer: &Buffer) -> Result<Vec<T>> {
-    // First, to refuse a stream that is capturing: the copy would spoil its graph.
-    stream.synchronize()?;
-    let mut values = host::zeros::<T>(buffer.len() / size_of::<T>())?;
-    // SAFETY: `values` is ours alone, any bytes are a valid `T`, and the copy is over before this returns.
-    let copy = unsafe { Buffer::from_raw(Device::cpu(), values.as_mut_ptr() as u64, buffer.len(), ()) }?;
-    let queued = stream.copy(&copy, buffer);
-    stream.synchronize().and(queued).map(|()| values)
-}
-
 /// Contiguous, aligned entries in someone else's memory, as the device that works on them sees it.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -194,7 +181,7 @@ impl View {
     /// It is valid memory of the stream's device.
     pub(crate) unsafe fn download<T: Scalar>(self, stream: &Stream) -> Result<Vec<T>> {
         // SAFETY: the caller vouches for the memory, and `read` is done with it when it returns.
-        read(stream, &unsafe { self.as_buffer(stream.device()) }?)
+        stream.read(&unsafe { self.as_buffer(stream.device()) }?)
     }
 
     /// # Safety

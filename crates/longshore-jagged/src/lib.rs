@@ -35,7 +35,6 @@ mod batch;
 mod cpu;
 mod fault;
 mod gpu;
-mod host;
 mod operators;
 mod raw;
 

@@ -57,11 +57,7 @@ pub unsafe fn unique_indices(
     // SAFETY: the caller vouches for the memory.
     unsafe {
         match workspace {
-            _ if stream.device().is_cpu() => {
-                // A Python thread can break the rule against writing the inputs, and must not meet a panic.
-                catch_unwind(AssertUnwindSafe(|| cpu::unique_indices(&job, allocate)))
-                    .unwrap_or_else(|_| Err(cpu::changed_meanwhile()))
-            }
+            _ if stream.device().is_cpu() => on_cpu(|| cpu::unique_indices(&job, allocate)),
             Some(workspace) => gpu::unique_indices(stream, workspace, &job, allocate),
             None => Workspace::borrow(stream, |workspace| gpu::unique_indices(stream, workspace, &job, allocate)),
         }
@@ -101,7 +97,7 @@ pub unsafe fn hash_size_cumsum(
     // SAFETY: the caller vouches for the memory.
     unsafe {
         if stream.device().is_cpu() {
-            return cpu::hash_size_cumsum(&batch, allocate);
+            return on_cpu(|| cpu::hash_size_cumsum(&batch, allocate));
         }
         Workspace::borrow(stream, |workspace| gpu::hash_size_cumsum(stream, workspace, &batch, allocate))
     }
@@ -123,8 +119,13 @@ pub unsafe fn acc_weights_and_counts(
     // SAFETY: the caller vouches for the memory.
     unsafe {
         if stream.device().is_cpu() {
-            return cpu::acc_weights_and_counts(weights, reverse, totals);
+            return on_cpu(|| cpu::acc_weights_and_counts(weights, reverse, totals));
         }
         Workspace::borrow(stream, |workspace| gpu::acc_weights_and_counts(stream, workspace, weights, reverse, totals))
     }
+}
+
+/// A Python thread can break the rule against writing the inputs, and must not meet a panic.
+fn on_cpu<T>(operator: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(operator)).unwrap_or_else(|_| Err(cpu::changed_meanwhile()))
 }

@@ -2,66 +2,18 @@
 
 mod common;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicIsize, AtomicUsize};
-
 use common::*;
 use longshore_jagged::{Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum, unique_indices};
-use longshore_runtime::{Device, Error, Result, Stream};
-use longshore_testing::alone;
-
-/// Rayon's queues, handles and messages are smaller, and do not grow with the input.
-const LARGE: usize = 4096;
-
-/// How many large allocations are granted before one is refused. Below zero, all are.
-static GRANTS: AtomicIsize = AtomicIsize::new(-1);
-/// The bytes in use, and the most that have been.
-static HELD: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-struct Watched;
+use longshore_runtime::{Device, Error, Stream};
+use longshore_testing::{WatchedHeap, alone};
 
 #[global_allocator]
-static ALLOCATOR: Watched = Watched;
+static HEAP: WatchedHeap = WatchedHeap::new();
 
-// SAFETY: it hands out the system's memory, or none.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if layout.size() >= LARGE && GRANTS.fetch_sub(1, Relaxed) == 0 {
-            return std::ptr::null_mut();
-        }
-        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HELD.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+const LARGE: usize = WatchedHeap::LARGE;
 
 fn on_the_cpu(threads: &str, test: impl FnOnce(&Stream)) {
     alone(&[("RAYON_NUM_THREADS", threads)], || test(&Stream::new(Device::cpu()).unwrap()));
-}
-
-/// Refuses each large allocation of `call` in turn, and returns its result once none is left to refuse.
-fn refusing_each<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
-    // Threads and kernels are made once.
-    drop(call());
-    let mut granted = 0;
-    loop {
-        GRANTS.store(granted, Relaxed);
-        let result = call();
-        if GRANTS.swap(-1, Relaxed) >= 0 {
-            assert!(granted > 0, "nothing was refused");
-            return result;
-        }
-        assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {granted}: {:?}", result.err());
-        granted += 1;
-    }
 }
 
 fn many_tables() -> Batch {
@@ -71,10 +23,7 @@ fn many_tables() -> Batch {
 /// The most that `unique_indices` holds at once. Its outputs are not the allocator's.
 fn working_bytes(stream: &Stream, batch: &Batch) -> usize {
     let (tables, [offsets, ids]) = (batch.tables(stream, Element::I64), batch.arrays(stream, Element::I64));
-    let before = HELD.load(Relaxed);
-    PEAK.store(before, Relaxed);
-    unique_indices(stream, &tables, &offsets, &ids, everything()).unwrap();
-    PEAK.load(Relaxed) - before
+    HEAP.peak_of(|| unique_indices(stream, &tables, &offsets, &ids, everything()).unwrap())
 }
 
 #[test]
@@ -115,12 +64,13 @@ fn unique_indices_survives_any_refusal() {
     on_the_cpu("1", |stream| {
         for batch in [many_tables(), Batch::of(&[0, 1 << 20, 1 << 50, 1 << 60], &[&bitmap, &hashed, &crowd])] {
             let (tables, [offsets, ids]) = (batch.tables(stream, Element::I64), batch.arrays(stream, Element::I64));
-            let found = refusing_each(|| unique_indices(stream, &tables, &offsets, &ids, everything())).unwrap();
+            let found = HEAP.refusing_each(|| unique_indices(stream, &tables, &offsets, &ids, everything())).unwrap();
             assert!(Found::read(stream, &found) == batch.expected());
 
             // It is no fault of the input's, so it does not go into the status.
             let mut deduplicator = Deduplicator::new(stream, tables, 0).unwrap();
-            let enqueued = refusing_each(|| deduplicator.enqueue(stream, &offsets, &ids, everything().unsorted(true)));
+            let enqueued =
+                HEAP.refusing_each(|| deduplicator.enqueue(stream, &offsets, &ids, everything().unsorted(true)));
             assert_eq!(enqueued.unwrap().count(stream), Ok(found.unique.len()));
         }
     });
@@ -131,11 +81,11 @@ fn the_other_operators_survive_any_refusal() {
     on_the_cpu("1", |stream| {
         let batch = many_tables();
         let [offsets, ids] = batch.arrays(stream, Element::I64);
-        let tables = refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)).unwrap();
+        let tables = HEAP.refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)).unwrap();
         assert_eq!(values(stream, &tables.hash_size_cumsum), batch.bases);
 
         let weights = Array::from_slice(stream, &vec![0.5_f32; ids.len()]).unwrap();
-        let totals = refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1000)).unwrap();
+        let totals = HEAP.refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1000)).unwrap();
         assert_eq!(totals.to_vec::<f32>(stream).unwrap()[..2], [500.0, 1000.0]);
     });
 }
@@ -145,7 +95,7 @@ fn reading_an_array_survives_a_refusal() {
     alone(&[], || {
         for stream in streams() {
             let sevens = Array::from_slice(&stream, &[7_i32; LARGE]).unwrap();
-            assert_eq!(refusing_each(|| sevens.to_vec::<i32>(&stream)).unwrap(), [7; LARGE]);
+            assert_eq!(HEAP.refusing_each(|| sevens.to_vec::<i32>(&stream)).unwrap(), [7; LARGE]);
         }
     });
 }
@@ -158,8 +108,11 @@ fn naming_a_fault_survives_any_refusal() {
         let stream = &Stream::new(gpu).unwrap();
         let [offsets, ids] = Batch::of(&[0, 1], &[&[-1; LARGE]]).arrays(stream, Element::I64);
         let weights = Array::from_slice(stream, &[0.5_f32; LARGE]).unwrap();
-        assert!(matches!(refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)), Err(Error::OutOfRange(_))));
-        let totals = refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1));
+        assert!(matches!(
+            HEAP.refusing_each(|| hash_size_cumsum(stream, &offsets, &ids, 1)),
+            Err(Error::OutOfRange(_))
+        ));
+        let totals = HEAP.refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1));
         assert!(matches!(totals, Err(Error::OutOfRange(_))));
     });
 }

@@ -2,14 +2,14 @@
 
 mod common;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
 
 use common::{LAYOUTS, Memory, Rig, any_carrier, any_form, on_gpu, pick, rows_of};
 use fastrand::Rng;
 use longshore_kv::{HostPool, Indices, Layout, PoolOptions, Rows, copy_rows};
+use longshore_runtime::internal::interrupt;
 use longshore_runtime::{Device, Error, Stream};
-use longshore_testing::{devices, gpu, on_device};
+use longshore_testing::{alone, devices, gpu, on_device};
 
 #[test]
 fn any_sequence_of_saves_and_loads_matches_plain_indexing() {
@@ -124,18 +124,20 @@ fn a_failure_stays_with_its_pool() {
 }
 
 #[test]
-fn making_a_pool_reports_progress() {
-    for device in devices() {
-        let (calls, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
-        let heard = (calls.clone(), most.clone());
-        let options = PoolOptions::new(1024).piece_bytes(65_536).on_progress(move |ready, total| {
-            assert_eq!(total, 1024 * 256);
-            heard.0.fetch_add(1, Relaxed);
-            heard.1.fetch_max(ready, Relaxed);
-        });
-        Rig::new(Stream::new(device).unwrap(), &[vec![256]], 1, &options, &mut Rng::with_seed(7));
-        assert_eq!((calls.load(Relaxed), most.load(Relaxed)), (4, 1024 * 256));
-    }
+fn making_a_pool_reports_progress_and_can_be_interrupted() {
+    alone(&[("RAYON_NUM_THREADS", "2")], || {
+        for device in devices() {
+            let (heard, reports) = mpsc::channel();
+            let options = PoolOptions::new(1024).piece_bytes(32_768);
+            let options = options.on_progress(move |ready, total| heard.send((ready >> 16, total >> 16)).unwrap());
+            let cache = [[Rows::dense(device.allocate(256).unwrap(), 256).unwrap()]];
+            HostPool::new(&cache, &options).unwrap();
+            assert_eq!(Vec::from_iter(reports.try_iter()), [(1, 4), (2, 4), (3, 4), (4, 4)]);
+
+            assert!(interrupt::listening(|| true, || HostPool::new(&cache, &options)).is_err());
+            assert_eq!(reports.try_iter().count(), 0);
+        }
+    });
 }
 
 #[test]

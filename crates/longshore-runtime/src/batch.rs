@@ -2,7 +2,7 @@
 
 use longshore_driver::{RawCopy, RawStridedCopy};
 
-use crate::{Buffer, Error, MemoryKind, Result, Stream};
+use crate::{Buffer, Error, MemoryKind, Result, Stream, racy, vectors};
 
 /// `len` bytes to copy, by their offsets in two buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl<'a> CopyBatch<'a> {
         self.check(dst, src, range)?;
         while range.len > 0 {
             let len = range.len.min(dst.unbroken_from(range.dst)).min(src.unbroken_from(range.src));
-            self.plain.push(raw(dst, src, CopyRange { len, ..range }));
+            vectors::push(&mut self.plain, raw(dst, src, CopyRange { len, ..range }))?;
             range = CopyRange { dst: range.dst + len, src: range.src + len, len: range.len - len };
         }
         Ok(())
@@ -76,7 +76,8 @@ impl<'a> CopyBatch<'a> {
             };
             let together = (rows - done).min(fitting(dst, next.dst, dst_pitch)).min(fitting(src, next.src, src_pitch));
             if can_stride && together > 1 {
-                self.strided.push(RawStridedCopy { first: raw(dst, src, next), rows: together, dst_pitch, src_pitch });
+                let copy = RawStridedCopy { first: raw(dst, src, next), rows: together, dst_pitch, src_pitch };
+                vectors::push(&mut self.strided, copy)?;
                 done += together;
             } else {
                 self.add(dst, src, next)?;
@@ -95,7 +96,7 @@ impl<'a> CopyBatch<'a> {
         if self.stream.device().is_cpu() {
             for copy in plain {
                 // SAFETY: both ranges lie in host buffers, as was checked; they may overlap.
-                unsafe { std::ptr::copy(copy.src as *const u8, copy.dst as *mut u8, copy.bytes) };
+                unsafe { racy::copy(copy.dst, copy.src, copy.bytes) };
             }
             return Ok(());
         }

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use crate::batch::{CopyBatch, CopyRange, check_reach};
 use crate::memory::{pinned_scratch, scratch};
 use crate::release::before_host_reads;
-use crate::{Buffer, MemoryKind, Result, Stream};
+use crate::{Buffer, MemoryKind, Result, Stream, racy};
 
 /// Queues one copy between memory of any kinds.
 ///
@@ -33,7 +33,7 @@ pub unsafe fn fill(stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
     }
     if stream.device().is_cpu() {
         // SAFETY: the CPU can reach the buffer, as checked above.
-        unsafe { std::ptr::write_bytes(buffer.address() as *mut u8, byte, buffer.len()) };
+        unsafe { racy::fill(buffer.address(), byte, buffer.len()) };
         return Ok(());
     }
     crate::memory::pieces(buffer, stream.device())?.into_iter().try_for_each(|piece| {

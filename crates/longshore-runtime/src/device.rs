@@ -3,12 +3,12 @@
 use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use longshore_driver::{CaptureMode, Driver, RawContext};
 use parking_lot::RwLock;
 
-use crate::platform::check_not_forked;
+use crate::fork::{self, check_not_forked};
 use crate::{Error, Platform, Result, Vendor, memory, retire};
 
 /// A GPU, or the CPU. It prints and parses as `cuda:0`, `hip:1` or `cpu`.
@@ -81,7 +81,8 @@ impl Shared {
 impl Device {
     /// The CPU. Using it starts no driver.
     pub fn cpu() -> Self {
-        static CPU: LazyLock<Shared> = LazyLock::new(|| {
+        static CPU: OnceLock<Shared> = OnceLock::new();
+        Self(fork::once(&CPU, || {
             let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
             let properties = Properties {
                 vendor: None,
@@ -95,8 +96,7 @@ impl Device {
                 batches_copies: false,
             };
             Shared::new(None, properties)
-        });
-        Self(&CPU)
+        }))
     }
 
     /// One GPU, or an error that says what is missing. The CPU never stands in for it.
@@ -124,7 +124,8 @@ impl Device {
         &self.0.properties
     }
 
-    /// Waits for all work on all of its streams, and releases what that work held.
+    /// Waits for all work on all of its streams, and releases what that work held. Both drivers spoil a graph
+    /// capture that is under way on any of them.
     pub fn synchronize(self) -> Result<()> {
         if !self.is_cpu() {
             // SAFETY: the device is current.
@@ -166,7 +167,7 @@ impl Device {
         Ok(result?)
     }
 
-    /// As [`Self::call`], for allocations and queries, which would otherwise break a graph capture
+    /// As [`Self::call`], for allocations, frees and queries, which would otherwise break a graph capture
     /// that is under way on any other stream.
     pub(crate) fn call_beside_capture<T>(
         self,

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use longshore_driver::{RawEvent, RawStream};
+use longshore_driver::RawEvent;
 
 use crate::settings::settings;
-use crate::{Device, Error, Result, Scope, Stream, retire};
+use crate::stream::Origin;
+use crate::{Device, Error, Result, Scope, Stream, interrupt, retire};
 
 /// How [`Stream::record_with`] records an event.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +37,7 @@ pub struct Event(Arc<Recorded>);
 
 struct Recorded {
     device: Device,
-    stream: RawStream,
+    stream: Origin,
     mark: Mark,
     timed: bool,
     scope: Scope,
@@ -59,7 +60,7 @@ impl Event {
             let complete = AtomicBool::new(device.is_cpu());
             Self(Arc::new(Recorded {
                 device,
-                stream: stream.raw,
+                stream: stream.origin(),
                 mark,
                 timed: options.timed,
                 scope,
@@ -87,10 +88,14 @@ impl Event {
         self.0.scope
     }
 
-    /// Whether the work before it has ended. It does not wait.
+    /// Whether the work before it has ended. It does not wait. On AMD the answer may be a false no while
+    /// its stream is capturing a graph.
     pub fn is_complete(&self) -> Result<bool> {
         self.check_not_captured()?;
         let Some(raw) = self.pending() else { return Ok(true) };
+        if self.0.stream.forbids_questions(self.0.device) {
+            return Ok(false);
+        }
         // SAFETY: `self` keeps the event alive.
         let complete = self.0.device.call_beside_capture(|driver| unsafe { driver.is_complete(raw) })?;
         self.0.complete.fetch_or(complete, Ordering::Release);
@@ -99,7 +104,7 @@ impl Event {
 
     /// Waits until the work before it has ended.
     pub fn synchronize(&self) -> Result<()> {
-        self.check_not_captured()?;
+        self.check_can_wait()?;
         if let Some(raw) = self.pending() {
             // SAFETY: `self` keeps the event alive.
             self.0.device.call_beside_capture(|driver| unsafe { driver.synchronize_event(raw) })?;
@@ -107,6 +112,14 @@ impl Event {
         }
         retire::release_finished(self.0.device);
         Ok(())
+    }
+
+    /// As [`Self::synchronize`], for a caller that can go on while the work does.
+    #[doc(hidden)]
+    pub fn synchronize_or_interrupt(&self) -> Result<()> {
+        self.check_can_wait()?;
+        interrupt::until(|| self.is_complete())?;
+        self.synchronize()
     }
 
     /// The time from `start` to this event, after waiting for both. Both must be timed.
@@ -133,7 +146,7 @@ impl Event {
         if self.0.captured {
             std::mem::forget(things);
         } else if self.pending().is_some() {
-            self.0.device.0.holds.add(self.0.stream, self.clone(), Box::new(things));
+            self.0.device.0.holds.add(self.0.stream.raw, self.clone(), Box::new(things));
         }
     }
 
@@ -145,6 +158,17 @@ impl Event {
     fn check_not_captured(&self) -> Result<()> {
         if self.0.captured {
             return Err(Error::invalid("event", "it was recorded in a graph, so only that graph can wait for it"));
+        }
+        Ok(())
+    }
+
+    fn check_can_wait(&self) -> Result<()> {
+        self.check_not_captured()?;
+        if self.pending().is_some() && self.0.stream.forbids_questions(self.0.device) {
+            return Err(Error::invalid(
+                "event",
+                "its stream is capturing a graph, and HIP cannot wait for it meanwhile",
+            ));
         }
         Ok(())
     }

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use longshore_driver::{Compiler, Driver, is_running, load_compiler, load_driver};
 use parking_lot::Mutex;
 
 use crate::device::Shared;
+use crate::fork::{self, check_not_forked};
 use crate::{Device, Error, Result, Vendor, Version};
 
 /// A vendor's driver, loaded and with at least one GPU.
@@ -40,11 +40,13 @@ impl<T> Slot<T> {
         if let Some(made) = self.0.get() {
             return Ok(made);
         }
-        let _alone = self.1.lock();
-        match self.0.get() {
-            Some(made) => Ok(made),
-            None => make().map(|made| self.0.get_or_init(|| made)),
-        }
+        fork::holding_locks(|| {
+            let _alone = self.1.lock();
+            match self.0.get() {
+                Some(made) => Ok(made),
+                None => make().map(|made| self.0.get_or_init(|| made)),
+            }
+        })
     }
 }
 
@@ -57,8 +59,7 @@ impl Platform {
         check_not_forked()?;
         PLATFORMS[vendor as usize].get_or_make(|| {
             let driver = load_driver(vendor)?;
-            // SAFETY: the handler only stores to an atomic, which a forked child may do.
-            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+            fork::note_driver();
             let devices = (0..driver.device_count()).map(|_| Slot::new()).collect();
             Ok(Self { vendor, driver, devices })
         })
@@ -117,21 +118,4 @@ pub fn running_platforms() -> impl Iterator<Item = &'static Platform> {
     let running =
         Vendor::ALL.iter().filter(|&&vendor| PLATFORMS[vendor as usize].0.get().is_some() || is_running(vendor));
     running.filter_map(|&vendor| Platform::get(vendor).ok())
-}
-
-static FORKED: AtomicBool = AtomicBool::new(false);
-
-extern "C" fn note_fork() {
-    FORKED.store(true, Relaxed);
-}
-
-/// Neither vendor's driver survives a fork: its threads are gone, and calls hang or fail obscurely.
-#[inline]
-pub(crate) fn check_not_forked() -> Result<()> {
-    if FORKED.load(Relaxed) {
-        let message = "this process was forked after its parent had used a GPU, so it can use none; \
-            start it with spawn or forkserver, or fork before the first GPU call";
-        return Err(Error::Unavailable(message.into()));
-    }
-    Ok(())
 }

@@ -6,7 +6,7 @@
 use parking_lot::Mutex;
 
 use crate::device::state;
-use crate::{Buffer, Coherence, Device, Event, EventOptions, Platform, Result, Scope, Stream, Vendor};
+use crate::{Buffer, Coherence, Device, Event, EventOptions, Platform, Result, Scope, Stream, Vendor, interrupt};
 
 /// Whether `device` tells the scopes, and the coherences, apart.
 pub(crate) fn has_scopes(device: Device) -> bool {
@@ -42,7 +42,7 @@ pub fn before_host_reads(stream: &Stream, buffer: &Buffer) -> Result<()> {
     if buffer.coherence() == Coherence::Coherent {
         return buffer.check_inherited();
     }
-    stream.synchronize()?;
+    interrupt::synchronize(stream)?;
     // Pinned memory is open to every GPU, whichever it was pinned for.
     let mut writers = Platform::get(vendor)?.devices()?.into_iter().filter(|gpu| gpu.has_worked());
     writers.try_for_each(|gpu| to_system(gpu, None)?.synchronize())

@@ -1,15 +1,19 @@
 //! Keeping things alive for queued work, with no thread and no wait.
 //!
 //! What work needs is parked beside an event, and dropped by a later call once the event is complete.
+//!
+//! A kernel of the user's may use memory that nothing holds, so freeing waits for the whole GPU. Asking a driver
+//! for that wait would spoil any graph capture in the process. The wait within its own frees does not.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
-use longshore_driver::RawStream;
+use longshore_driver::{Driver, RawStream};
 use parking_lot::Mutex;
 
-use crate::platform::check_not_forked;
-use crate::{Device, Event};
+use crate::fork::check_not_forked;
+use crate::{Coherence, Device, Event, Result};
 
 type Things = Box<dyn Send>;
 type Queue = VecDeque<(Event, Things)>;
@@ -53,18 +57,50 @@ pub fn release_finished(device: Device) {
     MUST_NOT_WAIT.set(before);
 }
 
-/// Waits for `device`, since a kernel may still use the memory, and then runs `free`. Inside a call
-/// that promised not to wait, or if the wait fails, both are left to the next allocation or
-/// synchronisation.
-pub(crate) fn free_when_idle(device: Device, free: impl FnOnce() + Send + 'static) {
+/// Waits for all the work that holds anything, and drops that.
+pub fn release_all(device: Device) -> Result<()> {
+    if device.is_cpu() {
+        return Ok(());
+    }
+    check_not_forked()?;
+    let last_of = |(_, queue): &(RawStream, Queue)| Some(queue.back()?.0.clone());
+    let ends: Vec<_> = device.0.holds.queues.lock().iter().filter_map(last_of).collect();
+    ends.iter().map(Event::synchronize_or_interrupt).fold(Ok(()), Result::and)?;
+    free_deferred(device);
+    Ok(())
+}
+
+/// Runs `free`, in which the driver itself first waits for `device`, as it does for memory that it allocated. Inside a
+/// call that promised not to wait, it is left to the next allocation or synchronisation.
+pub(crate) fn free_memory(device: Device, free: impl FnOnce(&dyn Driver) + Send + 'static) {
     if check_not_forked().is_err() {
         // It is the parent's.
         std::mem::forget(free);
-    } else if !MUST_NOT_WAIT.get() && wait_for(device) {
-        free();
+    } else if MUST_NOT_WAIT.get() {
+        device.0.holds.deferred.lock().push(Box::new(move || free_memory(device, free)));
     } else {
-        device.0.holds.deferred.lock().push(Box::new(free));
+        // If the device cannot be reached, nothing is known of its work, and what `free` owns must stay.
+        let free = ManuallyDrop::new(free);
+        let _ = device.call_beside_capture(|driver| {
+            ManuallyDrop::into_inner(free)(driver);
+            Ok(())
+        });
     }
+}
+
+/// As [`free_memory`], for what a driver may free at once. Freeing a byte that is allocated for it is the wait.
+pub(crate) fn free_when_idle(device: Device, free: impl FnOnce(&dyn Driver) + Send + 'static) {
+    free_memory(device, move |driver| {
+        // SAFETY: the device is current, and nothing else knows of the byte.
+        let waited = unsafe {
+            let pinned = |_| driver.allocate_pinned(1, Coherence::Coherent).and_then(|byte| driver.free_pinned(byte));
+            driver.allocate(1).map_or_else(pinned, |byte| driver.free(byte))
+        };
+        match waited {
+            Ok(()) => free(driver),
+            Err(_) => device.0.holds.deferred.lock().push(Box::new(move || free_when_idle(device, free))),
+        }
+    });
 }
 
 pub(crate) fn free_deferred(device: Device) {
@@ -72,12 +108,5 @@ pub(crate) fn free_deferred(device: Device) {
         return;
     }
     let deferred = std::mem::take(&mut *device.0.holds.deferred.lock());
-    if !deferred.is_empty() {
-        free_when_idle(device, || deferred.into_iter().for_each(|free| free()));
-    }
-}
-
-fn wait_for(device: Device) -> bool {
-    // SAFETY: the device is current.
-    device.call(|driver| unsafe { driver.synchronize_device() }).is_ok()
+    deferred.into_iter().for_each(|free| free());
 }

@@ -142,11 +142,11 @@ impl Texture {
 impl Drop for Texture {
     fn drop(&mut self) {
         let Self { device, image, texture } = *self;
-        retire::free_when_idle(device, move || {
+        retire::free_when_idle(device, move |driver| {
             // SAFETY: this was the last owner, and the work queued before it went has ended.
-            let _ = device.call(|driver| unsafe {
+            let _ = unsafe {
                 texture.map_or(Ok(()), |texture| driver.destroy_texture(texture)).and(driver.destroy_image(image))
-            });
+            };
         });
     }
 }

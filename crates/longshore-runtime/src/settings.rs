@@ -1,9 +1,9 @@
 //! Environment variables. A value that is not understood is an error, never ignored.
 
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
-use crate::{Coherence, Error, Result, Scope};
+use crate::{Coherence, Error, Result, Scope, fork};
 
 /// The variable `name` as `parse` reads it, or `None` where it is unset or empty.
 pub fn setting<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
@@ -32,7 +32,8 @@ pub(crate) struct Settings {
 
 /// The runtime's settings, as they were when first needed.
 pub(crate) fn settings() -> Result<&'static Settings> {
-    static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
+    static SETTINGS: OnceLock<Result<Settings>> = OnceLock::new();
+    let settings = fork::once(&SETTINGS, || {
         let named_cache = std::env::var_os("LONGSHORE_CACHE_DIR").filter(|path| !path.is_empty());
         Ok(Settings {
             force_global_arguments: either("LONGSHORE_KERNEL_ARGUMENTS", [("auto", false), ("global", true)])?,
@@ -44,5 +45,5 @@ pub(crate) fn settings() -> Result<&'static Settings> {
             cache_folder: named_cache.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("longshore"))),
         })
     });
-    SETTINGS.as_ref().map_err(Clone::clone)
+    settings.as_ref().map_err(Clone::clone)
 }

@@ -1,7 +1,7 @@
 //! Queues of work, and the copies that go on them.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use longshore_driver::RawStream;
@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use crate::batch::CopyRange;
 use crate::copy::{copy_range, fill};
 use crate::kernel::ArgumentBlock;
-use crate::{Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, release, retire};
+use crate::{
+    Buffer, Device, Error, Event, EventOptions, MemoryKind, Result, Scope, Vendor, interrupt, release, retire, vectors,
+};
 
 /// Work that runs in order on one device. On the CPU each call does its work before it returns.
 ///
@@ -42,6 +44,25 @@ impl Drop for Shared {
     }
 }
 
+/// Where an event was recorded. It does not keep the stream alive.
+pub(crate) struct Origin {
+    pub raw: RawStream,
+    /// `None` for a stream that is borrowed.
+    owner: Option<Weak<Shared>>,
+}
+
+impl Origin {
+    /// HIP spoils a stream's capture if it is asked about any event of that stream, even one from before.
+    pub fn forbids_questions(&self, device: Device) -> bool {
+        if device.properties().vendor != Some(Vendor::Amd) {
+            return false;
+        }
+        let owner = self.owner.as_ref().map(Weak::upgrade);
+        // SAFETY: `owner` keeps a stream of ours alive. HIP would read a borrowed one for the question itself.
+        !matches!(owner, Some(None)) && device.call(|driver| unsafe { driver.is_capturing(self.raw) }) == Ok(true)
+    }
+}
+
 impl Stream {
     /// A new stream, independent of all others and of the default stream.
     pub fn new(device: Device) -> Result<Self> {
@@ -49,7 +70,8 @@ impl Stream {
             return Ok(Self::wrap(device, RawStream(0), false));
         }
         // SAFETY: the device is current.
-        device.call(|driver| unsafe { driver.create_stream() }).map(|raw| Self::wrap(device, raw, true))
+        let raw = device.call_beside_capture(|driver| unsafe { driver.create_stream() })?;
+        Ok(Self::wrap(device, raw, true))
     }
 
     /// Borrows a `CUstream` or `hipStream_t`, such as torch's. 0 is the default stream.
@@ -63,6 +85,10 @@ impl Stream {
 
     fn wrap(device: Device, raw: RawStream, owned: bool) -> Self {
         Self { device, raw, shared: Arc::new(Shared { device, raw, owned, argument_block: Mutex::default() }) }
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        Origin { raw: self.raw, owner: self.shared.owned.then(|| Arc::downgrade(&self.shared)) }
     }
 
     pub(crate) fn argument_block(&self) -> &Mutex<Option<ArgumentBlock>> {
@@ -123,6 +149,8 @@ impl Stream {
 
     /// Makes later work wait for `event`. The host waits only if the GPU cannot: when this is the
     /// CPU's stream, or another vendor's. Another GPU's event is widened to [`Scope::System`].
+    ///
+    /// A graph that is being captured cannot wait for work outside it, so that work must have ended.
     pub fn wait(&self, event: &Event) -> Result<()> {
         if self.device.properties().vendor != event.device().properties().vendor {
             return event.synchronize();
@@ -134,6 +162,9 @@ impl Stream {
         } else {
             event
         };
+        if event.pending().is_some() && !event.is_captured() && self.is_capturing()? && !event.is_complete()? {
+            return Err(Error::invalid("stream", "it is capturing a graph, which cannot wait for work outside it"));
+        }
         let Some(raw) = event.pending() else { return Ok(()) };
         // SAFETY: both are alive, and of one driver.
         self.device.call(|driver| unsafe { driver.wait(self.raw, raw) })
@@ -191,7 +222,7 @@ impl Stream {
             let cause = format!("its {} bytes are no whole number of {}", buffer.len(), std::any::type_name::<T>());
             return Err(Error::invalid("buffer", cause));
         }
-        let mut values = vec![T::zeroed(); buffer.len() / size_of::<T>()];
+        let mut values = vectors::zeros::<T>(buffer.len() / size_of::<T>())?;
         // SAFETY: `values` is ours alone, any bytes are a valid `T`, and `copy_now` is done with it when it returns.
         self.copy_now(&unsafe { Buffer::on_host(values.as_mut_ptr() as u64, buffer.len(), ()) }, buffer)?;
         Ok(values)
@@ -200,6 +231,7 @@ impl Stream {
     /// Copies, and has stopped touching both buffers when it returns.
     fn copy_now(&self, dst: &Buffer, src: &Buffer) -> Result<()> {
         self.check_not_capturing()?;
+        interrupt::until(|| self.is_idle())?;
         // Between two host buffers the CPU copies, and it must first see what the GPU wrote.
         self.record_with(EventOptions::default().scope(Scope::System))?.synchronize()?;
         // Not every system lets the CPU touch managed memory while a GPU works.

@@ -5,10 +5,10 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use common::{Bytes, Checksum, Graph, checksums, is_hip_5, zeros};
+use common::{Bytes, Checksum, checksums, is_hip_5, zeros};
 use longshore_runtime::ArgumentHint::{self, ForceGlobal, Heavy, Light};
 use longshore_runtime::{Device, Kernel, Launch, Source, Stream};
-use longshore_testing::{alone, compile_everywhere, gpu};
+use longshore_testing::{Graph, alone, compile_everywhere, gpu};
 use longshore_virtual_gpu::VirtualGpu;
 
 const BY_SIZE: ArgumentHint = ArgumentHint::None;

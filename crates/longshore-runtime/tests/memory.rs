@@ -4,9 +4,9 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{Checksum, is_hip_5};
+use common::is_hip_5;
 use longshore_runtime::internal::{CopyBatch, CopyRange, Repeat, registered};
-use longshore_runtime::{ArgumentHint, Buffer, Device, Error, EventOptions, Stream};
+use longshore_runtime::{Buffer, Device, Error, EventOptions, Stream};
 use longshore_testing::{all_gpus, alone, devices, gpu, on_device};
 use longshore_virtual_gpu::VirtualGpu;
 
@@ -132,20 +132,13 @@ fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
 }
 
 #[test]
-fn dropping_what_a_kernel_uses_waits_for_it() {
-    let Some(gpu) = gpu() else { return };
-    alone(&[], || {
-        let stream = Stream::new(gpu).unwrap();
-        let kernel = Checksum::<511>::new(gpu).unwrap();
-        let [out, kept] = [8; 2].map(|len| gpu.allocate(len).unwrap());
-        let launch_many =
-            |out: &Buffer| (0..200).for_each(|_| _ = kernel.launch(&stream, ArgumentHint::None, out, 0).unwrap());
-        launch_many(&out);
-        drop(out);
-        assert!(stream.is_idle().unwrap());
-        launch_many(&kept);
-        drop(kernel);
-        assert!(stream.is_idle().unwrap());
+fn threads_that_race_on_one_buffer_leave_only_bytes_that_were_written() {
+    let (stream, len) = (Stream::new(Device::cpu()).unwrap(), 1 << 16);
+    let (buffer, threes) = (on_device(&stream, &vec![1u8; len]), on_device(&stream, &vec![3u8; len]));
+    std::thread::scope(|threads| {
+        threads.spawn(|| (0..500).for_each(|_| stream.fill(&buffer, 2).unwrap()));
+        threads.spawn(|| (0..500).for_each(|_| stream.copy(&buffer, &threes).unwrap()));
+        assert!((0..20).all(|_| stream.read::<u8>(&buffer).unwrap().iter().all(|byte| (1..=3).contains(byte))));
     });
 }
 

@@ -4,11 +4,11 @@ mod common;
 
 use std::ffi::{c_int, c_void};
 
-use common::{Checksum, checksums, driver_function};
+use common::{Checksum, checksums};
 use libloading::os::unix::Library;
 use longshore_runtime::MemoryKind::{self, Host, Managed, Pinned};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Stream, Vendor};
-use longshore_testing::{all_gpus, alone, gpu, skip};
+use longshore_testing::{all_gpus, alone, driver_function, gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn ask(gpu: Device, address: u64) -> (MemoryKind, Option<Device>, Option<u64>) {

@@ -1,9 +1,14 @@
 //! What Longshore's test suites share: one suite runs on every back end that is present.
 
+mod foreign;
+mod heap;
+
 use std::io::Write;
 use std::process::{Command, Stdio};
 
 use bytemuck::Pod;
+pub use foreign::{Graph, driver_function};
+pub use heap::WatchedHeap;
 use longshore_runtime::{Buffer, Device, Kernel, Platform, Source, Stream, Vendor};
 
 /// Every GPU. With `LONGSHORE_TEST_GPUS=N`, finding fewer than N is a failure.

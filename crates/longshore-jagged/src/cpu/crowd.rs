@@ -2,11 +2,11 @@
 //!
 //! The ids stay in their runs, so each round takes only a byte an id: the part that it went to.
 
+use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
 use super::split::{Split, first_ranks, restorer};
 use super::{CHUNK, largest, part, take};
-use crate::host::{self, Refused};
 
 type Runs<'a> = [&'a mut [i64]];
 
@@ -17,11 +17,11 @@ pub fn rank(runs: &mut Runs, sorted: bool) -> Result<Vec<i64>, Refused> {
     let Some(split) = Split::new(part::len(runs), last_row) else { return part::rank(runs, first, last_row, sorted) };
 
     let mut stretches = stretches(runs)?;
-    let mut parts_of_ids = host::collect(stretches.iter().map(|_| Vec::new()))?;
-    let starts = host::try_par_collect(stretches.par_iter_mut().zip(&mut parts_of_ids).map(|(stretch, parts)| {
+    let mut parts_of_ids = vectors::collect(stretches.iter().map(|_| Vec::new()))?;
+    let starts = vectors::try_par_collect(stretches.par_iter_mut().zip(&mut parts_of_ids).map(|(stretch, parts)| {
         let rows = gather(stretch, |id| id - first)?;
-        *parts = host::collect(rows.iter().map(|&row| split.part_of(row)))?;
-        let mut arranged = host::zeros(rows.len())?;
+        *parts = vectors::collect(rows.iter().map(|&row| split.part_of(row)))?;
+        let mut arranged = vectors::zeros(rows.len())?;
         let starts = split.arrange(&rows, &mut arranged);
         scatter(stretch, &arranged, |row| row);
         Ok::<_, Refused>(starts)
@@ -34,7 +34,7 @@ pub fn rank(runs: &mut Runs, sorted: bool) -> Result<Vec<i64>, Refused> {
         gather(stretch, |rank| rank as u32)
             .map(|ranks| scatter(stretch, &parts, restorer(&ranks, starts, &first_ranks)))
     })?;
-    let mut unique = host::with_capacity(parts.iter().map(Vec::len).sum())?;
+    let mut unique = vectors::with_capacity(parts.iter().map(Vec::len).sum())?;
     parts.into_iter().for_each(|rows| unique.extend(rows.into_iter().map(|row| first + row)));
     Ok(unique)
 }
@@ -49,13 +49,13 @@ fn stretches<'a, 'b>(mut runs: &'a mut Runs<'b>) -> Result<Vec<&'a mut Runs<'b>>
             ids += run.len();
             ids >= CHUNK
         });
-        host::push(&mut stretches, take(&mut runs, last.map_or(usize::MAX, |last| last + 1)))?;
+        vectors::push(&mut stretches, take(&mut runs, last.map_or(usize::MAX, |last| last + 1)))?;
     }
     Ok(stretches)
 }
 
 fn gather<T>(runs: &Runs, convert: impl Fn(i64) -> T) -> Result<Vec<T>, Refused> {
-    let mut values = host::with_capacity(part::len(runs))?;
+    let mut values = vectors::with_capacity(part::len(runs))?;
     runs.iter().for_each(|run| values.extend(run.iter().map(|&entry| convert(entry))));
     Ok(values)
 }

@@ -3,11 +3,11 @@
 //! The reverse index is the scratch space: each chunk of it holds its own ids, part by part, then their
 //! ranks in their parts, and at last the result.
 
+use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
 use super::split::{Split, Starts, first_ranks, restorer};
 use super::{CHUNK, Index, part, take};
-use crate::host::{self, Refused};
 
 pub struct Distinct {
     /// With each chunk's starts. Without it there is one part, whose ids stay in their order.
@@ -22,10 +22,10 @@ impl Distinct {
         let Some(split) = Split::new(ids.len(), largest) else {
             reverse.iter_mut().zip(ids).for_each(|(out, id)| *out = id.get());
             let whole = part::rank(&mut [reverse], 0, largest, sorted)?;
-            return Ok(Self { split: None, parts: host::collect(std::iter::once(whole))? });
+            return Ok(Self { split: None, parts: vectors::collect(std::iter::once(whole))? });
         };
         let chunks = ids.par_chunks(CHUNK).zip(reverse.par_chunks_mut(CHUNK));
-        let starts = host::par_collect(chunks.map(|(ids, out)| split.arrange(ids, out)))?;
+        let starts = vectors::par_collect(chunks.map(|(ids, out)| split.arrange(ids, out)))?;
         let parts = split.rank(reverse.chunks_mut(CHUNK), &starts, sorted)?;
         Ok(Self { split: Some((split, starts)), parts })
     }
@@ -42,7 +42,7 @@ impl Distinct {
         mut unique: &mut [I],
         reverse: &mut [i64],
     ) -> Result<(), Refused> {
-        let places = host::collect(self.parts.iter().map(|part| take(&mut unique, part.len())))?;
+        let places = vectors::collect(self.parts.iter().map(|part| take(&mut unique, part.len())))?;
         places.into_par_iter().zip(&self.parts).with_min_len(16).for_each(|(place, part)| {
             place.iter_mut().zip(part).for_each(|(out, &id)| *out = I::of(id as usize));
         });
@@ -54,7 +54,7 @@ impl Distinct {
         let first_ranks = first_ranks(&self.parts, first);
         let chunks = ids.par_chunks(CHUNK).zip(reverse.par_chunks_mut(CHUNK)).zip(starts);
         chunks.try_for_each(|((ids, reverse), starts)| {
-            let ranks = host::collect(reverse.iter().map(|&rank| rank as u32))?;
+            let ranks = vectors::collect(reverse.iter().map(|&rank| rank as u32))?;
             let (split, mut rank_of_next) = (*split, restorer(&ranks, starts, &first_ranks));
             reverse.iter_mut().zip(ids).for_each(|(out, &id)| *out = rank_of_next(split.part_of(id)));
             Ok(())

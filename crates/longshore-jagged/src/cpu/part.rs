@@ -1,6 +1,6 @@
 //! One worker's job: ranking the ids of a narrow range, in memory that stays in its cache.
 
-use crate::host::{self, Refused};
+use longshore_runtime::internal::vectors::{self, Refused};
 
 /// Up to here a bitmap takes less time than a hash table and a sort.
 const ROWS_PER_ID: usize = 1024;
@@ -40,9 +40,9 @@ fn as_bits(bytes: &[u8; 64]) -> u64 {
 }
 
 fn by_bitmap(runs: &mut [&mut [i64]], ids: usize, first: i64, last_row: usize) -> Result<Vec<i64>, Refused> {
-    let mut words = host::zeros::<u64>(last_row / 64 + 1)?;
+    let mut words = vectors::zeros::<u64>(last_row / 64 + 1)?;
     // Most words may be empty. A byte for each spares a branch on them all.
-    let mut occupied = host::zeros::<u8>(words.len().next_multiple_of(64))?;
+    let mut occupied = vectors::zeros::<u8>(words.len().next_multiple_of(64))?;
     for_each(runs, |id| {
         let row = (*id - first) as usize;
         words[row / 64] |= 1 << (row % 64);
@@ -51,7 +51,7 @@ fn by_bitmap(runs: &mut [&mut [i64]], ids: usize, first: i64, last_row: usize) -
 
     // Counting the bits is worth its time only where there are many ids to a word.
     let most = if ids > 4 * words.len() { words.iter().map(|word| word.count_ones() as usize).sum() } else { ids };
-    let (mut unique, mut ranks) = (host::with_capacity(most)?, host::zeros(words.len())?);
+    let (mut unique, mut ranks) = (vectors::with_capacity(most)?, vectors::zeros(words.len())?);
     for (group, bytes) in occupied.as_chunks().0.iter().enumerate() {
         for number in set_bits(as_bits(bytes)).map(|number| 64 * group + number) {
             ranks[number] = unique.len() as u32;
@@ -68,7 +68,8 @@ fn by_bitmap(runs: &mut [&mut [i64]], ids: usize, first: i64, last_row: usize) -
 fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Result<Vec<i64>, Refused> {
     // Distinct ids are numbered from 1 as they arrive, and an empty slot holds 0. Each id is put at
     // that number too, so only a collision takes a branch.
-    let (mut slots, mut by_number) = (host::zeros::<u32>((4 * ids).min(u32::MAX as usize))?, host::zeros(ids + 1)?);
+    let (mut slots, mut by_number) =
+        (vectors::zeros::<u32>((4 * ids).min(u32::MAX as usize))?, vectors::zeros(ids + 1)?);
     let (seed, mut next) = (fastrand::u64(..), 1);
     for_each(runs, |id| {
         let mut slot = (((scramble(*id as u64, seed) >> 32) * slots.len() as u64) >> 32) as usize;
@@ -83,14 +84,14 @@ fn by_hashing(runs: &mut [&mut [i64]], ids: usize, sorted: bool) -> Result<Vec<i
     });
     let arrivals = &by_number[1..next as usize];
     if !sorted {
-        return host::collect(arrivals.iter().copied());
+        return vectors::collect(arrivals.iter().copied());
     }
-    let mut numbered = host::collect(arrivals.iter().copied().zip(0..next))?;
+    let mut numbered = vectors::collect(arrivals.iter().copied().zip(0..next))?;
     numbered.sort_unstable_by_key(|&(id, _)| id);
     let mut ranks = slots;
     numbered.iter().zip(0..).for_each(|(&(_, number), rank)| ranks[number as usize] = rank);
     for_each(runs, |number| *number = ranks[*number as usize].into());
-    host::collect(numbered.iter().map(|&(id, _)| id))
+    vectors::collect(numbered.iter().map(|&(id, _)| id))
 }
 
 /// The finaliser of SplitMix64, whose top bits are all that is used. The seed is random, so no

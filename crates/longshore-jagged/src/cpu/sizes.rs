@@ -1,13 +1,13 @@
 //! `hash_size_cumsum`.
 
 use longshore_runtime::internal::parallel;
+use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result, Stream};
 use rayon::prelude::*;
 
 use super::{Index, changed_meanwhile, check_offsets, for_index, largest, output};
 use crate::batch::Batch;
 use crate::fault::{Fault, Kind};
-use crate::host;
 use crate::raw::Allocate;
 
 /// # Safety
@@ -45,10 +45,10 @@ fn bases<I: Index>(offsets: &[I], ids: &[I], batch_size: usize) -> Result<Vec<I>
     let largest_ids = parallel(|| {
         check_offsets(offsets, ids.len())?;
         let features = (0..(offsets.len() - 1) / batch_size).into_par_iter();
-        host::par_collect(features.map(|feature| largest(ids_of(feature)))).map_err(Error::from)
+        vectors::par_collect(features.map(|feature| largest(ids_of(feature)))).map_err(Error::from)
     })??;
 
-    let mut bases = host::zeros::<I>(largest_ids.len() + 1)?;
+    let mut bases = vectors::zeros::<I>(largest_ids.len() + 1)?;
     for (place, largest) in largest_ids.into_iter().enumerate() {
         let room = I::MAX - bases[place].get();
         if largest.is_some_and(|id| id >= room as usize) {

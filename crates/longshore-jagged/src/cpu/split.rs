@@ -3,10 +3,10 @@
 //! Ids are never moved far: each stretch of them is arranged part by part where it lies, and a part is a
 //! list of runs in all the stretches.
 
+use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
 use super::{CHUNK, Index, crowd, part, take};
-use crate::host::{self, Refused};
 
 const MOST_PARTS: usize = 256;
 const IDS_PER_PART: usize = 1024;
@@ -65,7 +65,7 @@ impl Split {
         sorted: bool,
     ) -> Result<Vec<Vec<i64>>, Refused> {
         let rows = 1 << self.shift;
-        host::try_par_collect(self.runs(arranged, starts)?.into_par_iter().enumerate().map(|(part, mut runs)| {
+        vectors::try_par_collect(self.runs(arranged, starts)?.into_par_iter().enumerate().map(|(part, mut runs)| {
             if rows > NARROW && part::len(&runs) > CROWDED {
                 return crowd::rank(&mut runs, sorted);
             }
@@ -79,9 +79,9 @@ impl Split {
         mut arranged: impl Iterator<Item = &'a mut [i64]>,
         starts: &[Starts],
     ) -> Result<Vec<Vec<&'a mut [i64]>>, Refused> {
-        let mut parts = host::with_capacity(self.parts)?;
+        let mut parts = vectors::with_capacity(self.parts)?;
         for _ in 0..self.parts {
-            parts.push(host::with_capacity(starts.len())?);
+            parts.push(vectors::with_capacity(starts.len())?);
         }
         let mut rest: &mut [i64] = &mut [];
         for starts in starts {
@@ -93,7 +93,7 @@ impl Split {
                     }
                     let run = take(&mut rest, missing);
                     missing -= run.len();
-                    host::push(runs, run)?;
+                    vectors::push(runs, run)?;
                 }
             }
         }

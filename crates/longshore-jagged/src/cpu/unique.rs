@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use longshore_runtime::Result;
 use longshore_runtime::internal::parallel;
+use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
 use super::distinct::Distinct;
 use super::{Index, check_offsets, for_index, largest, output, take};
 use crate::Options;
 use crate::fault::{Fault, Kind, STATUS_WORDS};
-use crate::host::{self, Refused};
 use crate::raw::{Allocate, UniqueJob, Verdict};
 
 /// # Safety
@@ -151,13 +151,13 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     fn find_distinct(&self, options: Options, mut reverse: &mut [i64]) -> Result<Vec<Table>, Failure> {
-        let (mut sharers, mut end) = (host::with_capacity(self.feature_count())?, 0);
+        let (mut sharers, mut end) = (vectors::with_capacity(self.feature_count())?, 0);
         for run in self.bases[..self.feature_count()].chunk_by(I::eq) {
             let features = end..end + run.len();
             end = features.end;
             sharers.push((take(&mut reverse, self.positions(&features).len()), features));
         }
-        host::try_par_collect(sharers.into_par_iter().with_max_len(1).map(|(reverse, features)| {
+        vectors::try_par_collect(sharers.into_par_iter().with_max_len(1).map(|(reverse, features)| {
             let largest = self.check_ids(&features).map_err(Failure::Input)?;
             let distinct = Distinct::new(&self.ids[self.positions(&features)], largest, !options.unsorted, reverse)?;
             Ok(Table { features, distinct })
@@ -167,11 +167,11 @@ impl<I: Index> Inputs<'_, I> {
     /// Returns the number of unique ids.
     fn write(&self, tables: &[Table], out: &mut Outputs<I>) -> Result<usize, Refused> {
         // By feature: how many unique ids the tables before its own have.
-        let mut unique_before = host::with_capacity(self.bases.len())?;
+        let mut unique_before = vectors::with_capacity(self.bases.len())?;
         let mut total = 0;
         let (mut unique, mut reverse) = (&mut *out.unique, &mut *out.reverse);
         let (mut counts, mut features) = (&mut *out.counts, &mut *out.features);
-        let shares = host::collect(tables.iter().map(|table| {
+        let shares = vectors::collect(tables.iter().map(|table| {
             let len = table.distinct.len();
             unique_before.resize(table.features.end, total);
             total += len;

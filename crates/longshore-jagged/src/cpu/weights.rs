@@ -1,11 +1,12 @@
 //! `acc_weights_and_counts`.
 
 use half::{bf16, f16};
+use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result, Stream};
 
 use super::{Index, changed_meanwhile, for_index, output};
 use crate::array::View;
-use crate::{Element, Scalar, host};
+use crate::{Element, Scalar};
 
 /// # Safety
 /// As [`crate::raw::acc_weights_and_counts`].
@@ -44,7 +45,7 @@ pub unsafe fn explain_reverse(stream: &Stream, reverse: View, unique: usize) -> 
 fn add_up<W: Scalar + Into<f64>, I: Index>(weights: &[W], reverse: &[I], totals: &mut [f32]) -> Result<()> {
     let unique = totals.len() / 2;
     let too_many = |refused| Error::OutOfMemory(format!("num_unique: {}", Error::from(refused)));
-    let mut exact = host::with_capacity(unique).map_err(too_many)?;
+    let mut exact = vectors::with_capacity(unique).map_err(too_many)?;
     exact.resize(unique, (0.0, 0_u32));
     for (place, (&weight, rank)) in weights.iter().zip(reverse).enumerate() {
         let (sum, count) = exact.get_mut(rank.unsigned()).ok_or_else(|| out_of_range(place, rank.get(), unique))?;

@@ -1,6 +1,6 @@
 //! The launches of `unique_indices`.
 
-use longshore_runtime::internal::fill;
+use longshore_runtime::internal::{fill, interrupt};
 use longshore_runtime::{Result, Stream};
 
 use super::Workspace;
@@ -17,7 +17,7 @@ pub fn reserve(stream: &Stream, workspace: &mut Workspace, index: Element, featu
     kernels.sort_steps().iter().try_for_each(|step| step.compile(stream.device()).map(drop))?;
     let lease = workspace.lease(stream, Layout::bytes(features, ids), true)?;
     // A capture cannot wait for work from before it.
-    stream.synchronize().map(|()| lease.finish())
+    interrupt::synchronize(stream).map(|()| lease.finish())
 }
 
 /// # Safety

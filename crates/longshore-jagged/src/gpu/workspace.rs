@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
-use longshore_runtime::internal::{fill, pinned_scratch, state};
+use longshore_runtime::internal::{fill, interrupt, pinned_scratch, state};
 use longshore_runtime::{Buffer, Device, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 
@@ -12,6 +12,7 @@ use crate::fault::STATUS_WORDS;
 /// Memory for one call at a time, on any stream of one GPU.
 #[derive(Default)]
 pub struct Workspace {
+    device: Option<Device>,
     scratch: Option<Buffer>,
     /// Kernels that write here put the zeros back, which spares most calls from clearing it.
     zeros: Option<Buffer>,
@@ -68,11 +69,11 @@ impl Workspace {
             ));
         }
 
+        let home = *self.device.get_or_insert(device);
+        if home != device {
+            return Err(Error::invalid("stream", format!("it is on {device}, but the workspace is on {home}")));
+        }
         let mailbox = match &self.mailbox {
-            Some(mailbox) if mailbox.words.device() != device => {
-                let cause = format!("it is on {device}, but the workspace is on {}", mailbox.words.device());
-                return Err(Error::invalid("stream", cause));
-            }
             Some(mailbox) => mailbox.clone(),
             None => self.mailbox.insert(Mailbox::new(device)?).clone(),
         };
@@ -123,8 +124,10 @@ impl Drop for Lease<'_> {
                 if let Some(zeros) = &self.workspace.zeros {
                     let _ = self.stream.fill(zeros, 0);
                 }
-                // A kernel may yet write to the mailbox. The error that cut the call short is the one to report.
-                let _ = self.stream.synchronize();
+                // A kernel may yet write to the mailbox, so the next call gets another.
+                let _ = self.stream.hold(self.workspace.mailbox.take());
+                // The error that cut the call short is the one to report.
+                let _ = self.record().or_else(|_| self.stream.synchronize());
             }
         }
     }
@@ -167,7 +170,7 @@ impl Mailbox {
             std::hint::spin_loop();
         }
         if self.is_empty() {
-            stream.synchronize()?;
+            interrupt::synchronize(stream)?;
         }
         if self.is_empty() {
             return Err(Error::System("a kernel ended without reporting to the host".into()));

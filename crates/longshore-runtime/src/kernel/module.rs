@@ -45,9 +45,9 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         let (device, raw, code) = (self.device, self.raw, std::mem::take(&mut self.code));
-        retire::free_when_idle(device, move || {
+        retire::free_when_idle(device, move |driver| {
             // SAFETY: this was the last owner, and its launches have ended.
-            let _ = device.call(|driver| unsafe { driver.unload_module(raw) });
+            let _ = unsafe { driver.unload_module(raw) };
             drop(code);
         });
     }

@@ -8,7 +8,7 @@ use longshore_driver::Program;
 use super::arguments::ArgumentPath;
 use super::cache::{Cache, Key};
 use crate::settings::settings;
-use crate::{Error, Result, Vendor, platform};
+use crate::{Error, Result, Vendor, fork, platform};
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
 const SAMPLERS: &str = include_str!("../../kernels/sampler.cuh");
@@ -74,7 +74,7 @@ impl Source {
             let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
             let program =
                 Program { name: &c_text(&format!("{}.cu", self.name))?, source: &c_text(&text)?, headers: &headers };
-            Ok(compiler.compile(program, architecture)?)
+            fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
         })
     }
 

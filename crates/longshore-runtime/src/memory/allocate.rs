@@ -92,11 +92,10 @@ struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let Self { device, kind, address } = *self;
-        retire::free_when_idle(device, move || {
-            // SAFETY: this was the last owner, and the work queued before it went has ended.
-            let _ = device.call(|driver| unsafe {
-                if kind == MemoryKind::Pinned { driver.free_pinned(address) } else { driver.free(address) }
-            });
+        retire::free_memory(device, move |driver| {
+            // SAFETY: this was the last owner, and the driver waits for the work queued before it went.
+            let _ =
+                unsafe { if kind == MemoryKind::Pinned { driver.free_pinned(address) } else { driver.free(address) } };
         });
     }
 }

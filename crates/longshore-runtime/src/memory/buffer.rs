@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::platform::check_not_forked;
+use crate::fork::check_not_forked;
 use crate::release::has_scopes;
 use crate::{Coherence, Device, Error, MemoryKind, Result};
 

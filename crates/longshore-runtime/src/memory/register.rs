@@ -1,14 +1,12 @@
 //! Large pinned memory: mapped by us, faulted in by many threads, and registered.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::mapping::{Mapping, Pages, check_fits};
 use super::{Buffer, Piece};
 use crate::parallel::parallel;
-use crate::{Device, MemoryKind, Result, retire};
+use crate::{Device, MemoryKind, Result, interrupt, retire};
 
 /// The `piece_bytes` of memory that is registered whole. No copy may span two registrations, and other
 /// libraries that copy from our memory cannot know where they end.
@@ -26,13 +24,13 @@ impl Device {
 }
 
 /// As [`Device::allocate_registered`]. `argument` is blamed if there is too little memory, `piece_bytes`
-/// is the most in one registration, and `progress` hears the bytes that are ready so far, from any thread.
+/// is the most in one registration, and `progress` hears the bytes that are ready so far.
 pub fn registered(
     device: Device,
     argument: &str,
     len: usize,
     piece_bytes: usize,
-    progress: &(dyn Fn(usize) + Sync),
+    progress: &dyn Fn(usize),
 ) -> Result<Buffer> {
     retire::release_finished(device);
     retire::free_deferred(device);
@@ -58,19 +56,25 @@ pub(super) fn pin(
     pages: Pages,
     piece_bytes: usize,
     touch: impl Fn(u64) + Sync,
-    progress: &(dyn Fn(usize) + Sync),
+    progress: &dyn Fn(usize),
 ) -> Result<Buffer> {
     if !device.is_cpu() {
         pages.keep_from_children();
     }
     let (start, len, piece_bytes) = (pages.address as u64, pages.len, whole_pages(piece_bytes));
-    let ready = AtomicUsize::new(0);
-    each_part(start, len, piece_bytes.min(STEP_BYTES), |address, bytes| {
-        (address..address + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
-        // The last word is said once all is registered.
-        Some(ready.fetch_add(bytes, Relaxed) + bytes).filter(|&ready| ready < len).into_iter().for_each(progress);
-        Ok(())
-    })?;
+    let step = piece_bytes.min(STEP_BYTES);
+    // Between rounds the caller's own thread has its say.
+    let round = if len > step { step * parallel(rayon::current_num_threads)? } else { len };
+    for done in (0..len).step_by(round) {
+        if done > 0 {
+            progress(done);
+        }
+        each_part(start + done as u64, round.min(len - done), step, |address, bytes| {
+            (address..address + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
+            Ok(())
+        })?;
+        interrupt::check()?;
+    }
 
     let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(memory)) };
     let register = |piece_bytes| each_part(start, len, piece_bytes, |address, bytes| owner.register(address, bytes));
@@ -127,10 +131,10 @@ impl Drop for Registrations {
         if addresses.is_empty() {
             return;
         }
-        retire::free_when_idle(device, move || {
+        retire::free_when_idle(device, move |driver| {
             for address in addresses {
                 // SAFETY: we registered it, and the work queued before its last owner went has ended.
-                let _ = device.call(|driver| unsafe { driver.unregister(address) });
+                let _ = unsafe { driver.unregister(address) };
             }
             drop(memory);
         });

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Buffer;
 use super::allocate::{Request, allocate};
 use crate::device::state;
-use crate::{Coherence, Device, Error, Result};
+use crate::{Coherence, Device, Error, Result, vectors};
 
 const SMALLEST_BLOCK: usize = 256;
 /// Smaller blocks are cut from one allocation of this size.
@@ -69,9 +69,9 @@ fn borrow(device: Device, request: Request, len: usize) -> Result<Buffer> {
         Some(block) => block,
         None => {
             let slab = allocate(device, request, size.max(SLAB))?;
-            let spare: Result<Vec<_>> =
-                (size..slab.len()).step_by(size).map(|offset| slab.slice(offset, size)).collect();
-            shelf.lock().extend(spare?);
+            for offset in (size..slab.len()).step_by(size) {
+                vectors::push(&mut shelf.lock(), slab.slice(offset, size)?)?;
+            }
             slab.slice(0, size)?
         }
     };
@@ -87,7 +87,8 @@ struct Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         if let Some(home) = self.home.upgrade() {
-            home.shelf(self.request, self.block.len()).lock().push(self.block.clone());
+            // With no memory for that, the block is not used again.
+            let _ = vectors::push(&mut home.shelf(self.request, self.block.len()).lock(), self.block.clone());
         }
     }
 }

@@ -55,7 +55,7 @@ pub fn shared(
     argument: &str,
     len: usize,
     piece_bytes: usize,
-    progress: &(dyn Fn(usize) + Sync),
+    progress: &dyn Fn(usize),
 ) -> Result<Buffer> {
     retire::release_finished(device);
     retire::free_deferred(device);

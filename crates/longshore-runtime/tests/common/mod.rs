@@ -2,25 +2,12 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
-use std::ffi::c_int;
-
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Kernel, Launch, Platform, Result, Source, Stream, Vendor};
 use longshore_testing::on_device;
 
 pub fn is_hip_5(gpu: Device) -> bool {
     gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == 5
-}
-
-/// A function of `gpu`'s driver, to do what another library in the process might.
-///
-/// # Safety
-/// `F` is its type.
-pub unsafe fn driver_function<F: Copy>(gpu: Device, on_cuda: &str, on_hip: &str) -> F {
-    let vendor = gpu.properties().vendor.unwrap();
-    let name = if vendor == Vendor::Nvidia { on_cuda } else { on_hip };
-    // SAFETY: the runtime keeps the library loaded, and the caller vouches for the type.
-    unsafe { *libloading::Library::new(Platform::get(vendor).unwrap().library()).unwrap().get(name).unwrap() }
 }
 
 /// Arguments of exactly `BYTES` bytes: where to leave a checksum, and then what to sum.
@@ -66,37 +53,4 @@ pub fn zeros(stream: &Stream, words: usize) -> Buffer {
 
 pub fn checksums(stream: &Stream, out: &Buffer) -> Vec<u64> {
     stream.read::<u64>(out).unwrap().into_iter().map(|word| word / 4).collect()
-}
-
-/// A captured graph, ready to replay.
-pub struct Graph(usize);
-
-impl Graph {
-    /// Captures what `work` queues, in the mode that forbids the most.
-    pub fn capture(stream: &Stream, work: impl FnOnce()) -> Self {
-        type Begin = extern "C" fn(usize, c_int) -> c_int;
-        type End = extern "C" fn(usize, &mut usize) -> c_int;
-        type Instantiate = extern "C" fn(&mut usize, usize, u64) -> c_int;
-        let (gpu, mut graph, mut ready) = (stream.device(), 0, 0);
-        // SAFETY: these are the types in the vendors' headers.
-        let (begin, end, instantiate): (Begin, End, Instantiate) = unsafe {
-            (
-                driver_function(gpu, "cuStreamBeginCapture_v2", "hipStreamBeginCapture"),
-                driver_function(gpu, "cuStreamEndCapture", "hipStreamEndCapture"),
-                driver_function(gpu, "cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags"),
-            )
-        };
-        assert_eq!(begin(stream.as_raw(), 0), 0);
-        work();
-        assert_eq!(end(stream.as_raw(), &mut graph), 0, "the capture was spoiled");
-        assert_eq!(instantiate(&mut ready, graph, 0), 0);
-        Self(ready)
-    }
-
-    pub fn replay(&self, stream: &Stream) {
-        // SAFETY: this is the type in the vendors' headers.
-        let launch: extern "C" fn(usize, usize) -> c_int =
-            unsafe { driver_function(stream.device(), "cuGraphLaunch", "hipGraphLaunch") };
-        assert_eq!(launch(self.0, stream.as_raw()), 0);
-    }
 }

@@ -1,0 +1,54 @@
+//! Waits that a binding can cut short, as Python's Ctrl-C must.
+//!
+//! No driver's wait returns for a signal, so such a thread asks again and again until the work has ended, and only
+//! then calls the driver. The work goes on after an interruption: use these only where its memory is held.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result, Stream};
+
+/// A wait spins for this long, as the drivers' own do, and then naps between its questions.
+const PATIENCE: Duration = Duration::from_millis(50);
+const NAP: Duration = Duration::from_micros(200);
+
+thread_local!(static IS_INTERRUPTED: Cell<Option<fn() -> bool>> = const { Cell::new(None) });
+
+/// Runs `work`, whose long waits on this thread end with an error once `is_interrupted` says so.
+pub fn listening<T>(is_interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T {
+    let before = IS_INTERRUPTED.replace(Some(is_interrupted));
+    let result = work();
+    IS_INTERRUPTED.set(before);
+    result
+}
+
+/// For long work, between its steps.
+pub(crate) fn check() -> Result<()> {
+    match IS_INTERRUPTED.get() {
+        Some(is_interrupted) if is_interrupted() => Err(Error::System("the call was interrupted".into())),
+        _ => Ok(()),
+    }
+}
+
+/// Comes before a wait that cannot be interrupted, and returns once that would be short. On a thread that is not
+/// [`listening`], it returns at once.
+pub fn until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
+    if IS_INTERRUPTED.get().is_none() || is_over()? {
+        return Ok(());
+    }
+    let (mut asked, mut naps) = (Instant::now(), false);
+    while !is_over()? {
+        if asked.elapsed() >= PATIENCE {
+            check()?;
+            (asked, naps) = (Instant::now(), true);
+        }
+        if naps { std::thread::sleep(NAP) } else { std::hint::spin_loop() }
+    }
+    Ok(())
+}
+
+/// As [`Stream::synchronize`].
+pub fn synchronize(stream: &Stream) -> Result<()> {
+    until(|| stream.is_idle())?;
+    stream.synchronize()
+}
