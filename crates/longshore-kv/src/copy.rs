@@ -19,7 +19,7 @@ thread_local!(static WATCHLIST: Watchlist = Watchlist::default());
 /// returns at once. If all are on the host, the CPU copies before the call returns.
 ///
 /// A slot that is a destination twice, or a destination and a source, ends up with unspecified bytes
-/// from those rows. No other slot is affected.
+/// from those rows. No other slot is affected. Where neither `dst[n]` nor `src[n]` has rows, they are skipped.
 pub fn copy_rows<'a>(
     dst: &[Rows],
     dst_indices: impl Into<Indices<'a>>,
@@ -53,7 +53,11 @@ pub fn copy_rows_with_quota<'a>(
             codec: codec.clone(),
         }
     };
-    let pairs: Vec<_> = dst.iter().zip(src).enumerate().map(pair).collect();
+    let mut pairs: Vec<_> = dst.iter().zip(src).enumerate().map(pair).collect();
+    let has_slots = |pair: &Pair<'_>| pair.rows.both().any(|rows| rows.slots() > 0);
+    if pairs.iter().any(has_slots) {
+        pairs.retain(has_slots);
+    }
     let route = Arc::new(Route::new(device, layers, &pairs, Sides { dst: "dst_indices", src: "src_indices" }, false)?);
     let indices = Sides { dst: dst_indices.into(), src: src_indices.into() };
     let call = Call { indices, layers: std::iter::once(0..layers).collect(), layer_by_layer: false, policy, stream };

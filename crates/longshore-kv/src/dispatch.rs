@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::internal::{before_host_reads, release_finished};
+use longshore_runtime::internal::{before_host_reads, interrupt, release_finished};
 use longshore_runtime::{Coherence, Device, Error, MemoryKind, Result, Stream};
 
 use crate::describe::{Indices, Resolved, Sides};
@@ -13,9 +13,6 @@ use crate::execute::{cpu, gpu};
 use crate::plan::{Carrier, Plan, Policy, Request};
 use crate::route::Route;
 use crate::transfer::{Queued, Size, Transfer, Watchlist};
-
-/// The kernels count positions in 32 bits, and look a little past the end.
-const MAX_INDICES: usize = 1 << 30;
 
 /// What a caller asks of a route.
 pub(crate) struct Call<'a> {
@@ -61,17 +58,15 @@ pub(crate) fn start(route: &Arc<Route>, call: &Call<'_>, watchlist: &Watchlist) 
 }
 
 /// Returns their length.
-fn check_lists(route: &Route, indices: &Sides<Indices<'_>>) -> Result<usize, TransferError> {
+fn check_lists(route: &Route, indices: &Sides<Indices<'_>>) -> Result<usize> {
     let (Sides { dst, src }, Sides { dst: count, src: src_count }) =
         (route.list_names, indices.as_ref().map(Indices::len));
     if count != src_count {
-        return Err(TransferError::UnequalLists { dst, dst_count: count, src, src_count });
+        return Err(TransferError::UnequalLists { dst, dst_count: count, src, src_count }.into());
     }
-    if count > MAX_INDICES {
-        return Err(TransferError::ListTooLong { list: dst, count, most: MAX_INDICES });
-    }
+    Indices::check_len(dst, count)?;
     match route.list_names.zip(route.slots).both().find(|&(_, slots)| slots == 0) {
-        Some((list, _)) if count > 0 => Err(TransferError::NoSlots { list }),
+        Some((list, _)) if count > 0 => Err(TransferError::NoSlots { list }.into()),
         _ => Ok(count),
     }
 }
@@ -113,7 +108,7 @@ fn on_cpu(route: &Route, call: &Call<'_>) -> Result<Queued> {
     pinned.map(|buffer| buffer.address_on(Device::cpu())).transpose()?;
     if pinned.is_some() || call.indices.as_ref().both().any(Indices::is_reachable_by_gpu) {
         // The stream's earlier work may still be writing what the CPU is about to read.
-        stream.synchronize()?;
+        interrupt::synchronize(stream)?;
     }
     if let Some(pair) = route.buffers.iter().find(|pair| pair.src.coherence() == Coherence::NonCoherent) {
         before_host_reads(stream, &pair.src)?;

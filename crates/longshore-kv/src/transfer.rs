@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use longshore_runtime::{Buffer, Error, Event, Result, Stream};
+use longshore_runtime::internal::check_not_forked;
+use longshore_runtime::{Buffer, Event, Result, Stream};
 use parking_lot::Mutex;
 
 use crate::describe::Sides;
@@ -61,21 +62,27 @@ struct Outcome {
     /// Each list's name, and how many slots it indexes.
     lists: Sides<(ListName, u64)>,
     reported: AtomicBool,
-    /// A forked child inherits this value, but neither the transfer nor its pinned memory.
-    process: u32,
 }
 
 impl Transfer {
     pub(crate) fn new(queued: Queued, size: Size, lists: Sides<(ListName, u64)>, watchlist: &Watchlist) -> Self {
         let Queued { start, arrivals, end, faults, overflow, carrier } = queued;
-        let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into(), process: std::process::id() });
+        let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into() });
         if outcome.faults.is_some() {
-            watchlist.0.lock().push_back(outcome.clone());
+            watchlist.is_used.store(true, Relaxed);
+            watchlist.outcomes.lock().push_back(outcome.clone());
         }
         Self { start, arrivals, outcome, size, overflow, carrier }
     }
 
-    /// Makes `stream`'s later work wait until `layer` has arrived. The host does not wait.
+    /// Gives its groups of layers the numbers that the caller knows them by.
+    pub(crate) fn renumbered(mut self, number: impl Fn(&Range<usize>) -> Range<usize>) -> Self {
+        self.arrivals.iter_mut().for_each(|(layers, _)| *layers = number(layers));
+        self
+    }
+
+    /// Makes `stream`'s later work wait until `layer` has arrived. The host does not wait. A stream that is capturing
+    /// a graph is refused, unless the layer is there already.
     pub fn wait_layer(&self, layer: usize, stream: &Stream) -> Result<()> {
         match self.arrivals.iter().find(|(layers, _)| layers.contains(&layer)) {
             Some((_, arrived)) => stream.wait(arrived),
@@ -93,9 +100,9 @@ impl Transfer {
 
     /// Waits for it to end, and returns the error if it has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.outcome.end.synchronize()?;
+        self.outcome.end.synchronize_or_interrupt()?;
         self.outcome.reported.store(true, Relaxed);
-        self.outcome.fault(std::process::id()).map_or(Ok(()), |fault| Err(fault.into()))
+        self.outcome.fault().map_or(Ok(()), |fault| Err(fault.into()))
     }
 
     /// What takes its rows over the link.
@@ -111,8 +118,8 @@ impl Transfer {
     /// The bytes that crossed the link for them, which only a packed pool makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
-        if matches!(self.overflow, Overflow::Tallied(_)) && self.outcome.process != std::process::id() {
-            return Err(Error::Unavailable("the transfer belongs to the process that this one was forked from".into()));
+        if matches!(self.overflow, Overflow::Tallied(_)) {
+            check_not_forked()?;
         }
         let overflow = || match &self.overflow {
             Overflow::Counted(bytes) => *bytes,
@@ -139,9 +146,9 @@ fn sum_of_words(words: &Buffer) -> u64 {
 }
 
 impl Outcome {
-    /// The bad index that the GPU has met so far, if any, and if `process` is the one that asked for it.
-    fn fault(&self, process: u32) -> Option<TransferError> {
-        let words = self.faults.as_ref().filter(|_| self.process == process)?.host_pointer()?.cast::<i64>();
+    /// The bad index that the GPU has met so far. A forked child has none of the pinned memory, and sees none.
+    fn fault(&self) -> Option<TransferError> {
+        let words = self.faults.as_ref().filter(|_| check_not_forked().is_ok())?.host_pointer()?.cast::<i64>();
         self.lists.zip(FAULT_WORDS).both().find_map(|((list, slots), word)| {
             // SAFETY: the buffer holds two aligned words of coherent memory, which the GPU writes whole.
             let index = unsafe { words.add(word).read_volatile() };
@@ -153,7 +160,7 @@ impl Outcome {
 
 impl Drop for Outcome {
     fn drop(&mut self) {
-        if let Some(fault) = self.fault(std::process::id()).filter(|_| !*self.reported.get_mut()) {
+        if let Some(fault) = self.fault().filter(|_| !*self.reported.get_mut()) {
             tracing::error!("a transfer failed, and no later call was there to say so: {fault}");
         }
     }
@@ -161,18 +168,24 @@ impl Drop for Outcome {
 
 /// Transfers that may yet turn out to have failed.
 #[derive(Default)]
-pub(crate) struct Watchlist(Mutex<VecDeque<Arc<Outcome>>>);
+pub(crate) struct Watchlist {
+    outcomes: Mutex<VecDeque<Arc<Outcome>>>,
+    /// Only transfers on a GPU use it, so a forked child never takes the lock, which may be held for good.
+    is_used: AtomicBool,
+}
 
 impl Watchlist {
     /// The oldest failure among them that nobody has heard of.
     pub fn check(&self) -> Result<(), TransferError> {
-        let mut outcomes = self.0.lock();
+        if !self.is_used.load(Relaxed) || check_not_forked().is_err() {
+            return Ok(());
+        }
+        let mut outcomes = self.outcomes.lock();
         outcomes.retain(|outcome| !outcome.reported.load(Relaxed));
         // Asked first: only what had ended before its words were read is known to be sound.
         let ended = outcomes.iter().take_while(|outcome| outcome.end.is_complete() != Ok(false)).count();
-        let process = std::process::id();
         for outcome in outcomes.iter() {
-            if let Some(fault) = outcome.fault(process).filter(|_| !outcome.reported.swap(true, Relaxed)) {
+            if let Some(fault) = outcome.fault().filter(|_| !outcome.reported.swap(true, Relaxed)) {
                 return Err(TransferError::Earlier(fault.into()));
             }
         }

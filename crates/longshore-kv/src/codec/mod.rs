@@ -52,11 +52,11 @@ pub(crate) struct Region {
 }
 
 impl Code {
-    /// This code if it can keep `rows`, and else the plain one.
-    pub(crate) fn or_plain_for(self, rows: &Rows) -> Self {
+    /// Why this code cannot keep `rows`, which then stay plain.
+    pub(crate) fn objection(self, rows: &Rows) -> Option<String> {
         match self {
-            Self::Packed if packed::takes(rows) => self,
-            _ => Self::Plain,
+            Self::Plain => None,
+            Self::Packed => packed::objection(rows),
         }
     }
 

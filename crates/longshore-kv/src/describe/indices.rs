@@ -1,9 +1,12 @@
 //! Lists of slots, wherever they live.
 
-use longshore_runtime::internal::before_host_reads;
+use longshore_runtime::internal::{before_host_reads, racy, vectors};
 use longshore_runtime::{Buffer, Coherence, Error, MemoryKind, Result, Stream};
 
 use crate::error::{ListName, TransferError};
+
+/// The kernels count positions in 32 bits, and look a little past the end.
+const MAX_INDICES: usize = 1 << 30;
 
 /// `i32` or `i64`.
 pub trait Index: sealed::Sealed {}
@@ -49,14 +52,19 @@ impl Spacing {
     }
 
     /// # Safety
-    /// Every index lies in memory that can be read through `start`.
-    unsafe fn read(&self, start: *const u8) -> impl Iterator<Item = i64> {
-        // SAFETY: the caller vouches for each address.
-        let index = move |n: usize| unsafe {
-            let at = start.add(self.offset).offset(n as isize * self.stride);
-            if self.width == 8 { at.cast::<i64>().read_unaligned() } else { at.cast::<i32>().read_unaligned().into() }
-        };
-        (0..self.len).map(index)
+    /// Every index is a `T` in memory that can be read from `start`.
+    unsafe fn read<T: Index>(&self, start: u64) -> Result<Vec<T>> {
+        let (first, mut indices) = (start + self.offset as u64, vectors::zeros::<T>(self.len)?);
+        if self.stride == self.width as isize && self.len > 0 {
+            // SAFETY: the caller vouches for the source, and the vector is as long.
+            unsafe { racy::copy(indices.as_mut_ptr() as u64, first, self.len * self.width) };
+            return Ok(indices);
+        }
+        for (n, index) in indices.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for each address.
+            *index = unsafe { racy::read(first.wrapping_add_signed(n as i64 * self.stride as i64)) };
+        }
+        Ok(indices)
     }
 }
 
@@ -98,10 +106,11 @@ impl Resolved {
     }
 
     /// Those on the GPU are left to it.
-    pub fn reorder_on_host(&mut self, order: &[u32]) {
+    pub fn reorder_on_host(&mut self, order: &[u32]) -> Result<()> {
         if let Self::Host(slots) = self {
-            *slots = order.iter().map(|&position| slots[position as usize]).collect();
+            *slots = vectors::collect(order.iter().map(|&position| slots[position as usize]))?;
         }
+        Ok(())
     }
 }
 
@@ -141,6 +150,16 @@ impl Indices<'_> {
         self.len() == 0
     }
 
+    /// Lets a binding refuse a list before it has converted it.
+    #[doc(hidden)]
+    pub fn check_len(list: &'static str, count: usize) -> Result<()> {
+        if count > MAX_INDICES {
+            Err(TransferError::ListTooLong { list, count, most: MAX_INDICES }.into())
+        } else {
+            Ok(())
+        }
+    }
+
     /// Whether a GPU's work may be writing them.
     pub(crate) fn is_reachable_by_gpu(&self) -> bool {
         matches!(&self.memory, Memory::Buffer(buffer) if buffer.kind() != MemoryKind::Host)
@@ -176,20 +195,26 @@ impl Indices<'_> {
             Memory::Buffer(buffer) => match buffer.host_pointer() {
                 Some(start) => before_host_reads(stream, buffer).map(|()| start.cast_const())?,
                 None => {
-                    fetched = stream.read(buffer).map_err(|cause| Error::invalid(name, cause))?;
+                    fetched = stream.read(buffer).map_err(|cause| match cause {
+                        Error::Invalid(_) => Error::invalid(name, cause),
+                        other => other,
+                    })?;
                     fetched.as_ptr()
                 }
             },
         };
-        let mut indices = Vec::new();
-        indices.try_reserve_exact(self.len()).map_err(|cause| Error::OutOfMemory(format!("{name}: {cause}")))?;
         // SAFETY: the spacing was checked against this memory when `self` was made.
-        for (position, index) in unsafe { self.spacing.read(start) }.enumerate() {
-            if index as u64 >= slots {
-                return Err(TransferError::BadIndex { list: name, position, index, slots }.into());
+        let indices = unsafe {
+            match self.spacing.width {
+                8 => self.spacing.read::<i64>(start as u64)?,
+                _ => vectors::collect(self.spacing.read::<i32>(start as u64)?.into_iter().map(i64::from))?,
             }
-            indices.push(index);
+        };
+        match indices.iter().position(|&index| index as u64 >= slots) {
+            Some(position) => {
+                Err(TransferError::BadIndex { list: name, position, index: indices[position], slots }.into())
+            }
+            None => Ok(indices),
         }
-        Ok(indices)
     }
 }

@@ -1,9 +1,11 @@
 //! Where rows lie.
 
+use std::hash::Hash;
+
 use longshore_runtime::{Buffer, Error, Result};
 
 /// `count` things, `stride` bytes apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
     pub count: usize,
     pub stride: isize,
@@ -166,6 +168,22 @@ impl Rows {
     pub fn holding(self, dtype: &str, shape: &[usize]) -> Self {
         let row_type = Some(RowType { dtype: dtype.into(), shape: shape.into() });
         Self { is_bf16: dtype == "bfloat16", row_type, ..self }
+    }
+
+    /// What two views of the same bytes in the same order share, unless they have none.
+    pub(crate) fn identity(&self) -> Option<impl Eq + Hash + use<>> {
+        let RowLayout { offset, slots, row_bytes, page, .. } = self.layout;
+        (slots.count > 0 && row_bytes > 0)
+            .then(|| (self.buffer.address() + offset as u64, slots, page, self.layout.axes()))
+    }
+
+    /// No rows of `row_bytes`, in the same buffer.
+    pub(crate) fn none_of(&self, row_bytes: usize) -> Self {
+        Self { buffer: self.buffer.clone(), layout: RowLayout::new(0, row_bytes), is_bf16: false, row_type: None }
+    }
+
+    pub(crate) fn dtype(&self) -> Option<&str> {
+        self.row_type.as_ref().map(|row_type| &*row_type.dtype)
     }
 
     /// The memory that the rows lie in.

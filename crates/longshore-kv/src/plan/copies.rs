@@ -1,5 +1,7 @@
 //! The copies that carry a burst over the link, and what each costs.
 
+use longshore_runtime::internal::vectors::{self, Refused};
+
 use super::shares::runs;
 use super::{Burst, Geometry, MIB, Plan};
 use crate::describe::{Sides, Strip};
@@ -51,25 +53,25 @@ impl Plan {
         costs: CopyCosts,
         burst: &Burst,
         slots: Sides<Option<&[i64]>>,
-    ) -> Vec<Copy> {
+    ) -> Result<Vec<Copy>, Refused> {
         let (direction, chunk, mut copies) = (geometry.direction, &burst.chunk, Vec::new());
         let slots = slots.map(|list| list.map_or(&[][..], |list| &list[burst.positions.clone()]));
         let (host, cache) = (direction.host(slots), direction.cache(slots));
         let mut add = |host: Spot, gpu: Spot, width: u64, rows: u64| {
             let spots = direction.sides(host, gpu);
             if host.pitch == width && gpu.pitch == width {
-                copies.push(Copy { spots, width: rows * width, rows: 1 });
+                vectors::push(&mut copies, Copy { spots, width: rows * width, rows: 1 })
             } else if chunk.layout.is_some() && CopyCosts::strided(rows) < rows * costs.plain {
-                copies.push(Copy { spots, width, rows });
+                vectors::push(&mut copies, Copy { spots, width, rows })
             } else {
                 let row = |n: u64| spots.map(|spot| Spot { address: spot.address + n * spot.pitch, ..spot });
-                copies.extend((0..rows).map(|n| Copy { spots: row(n), width, rows: 1 }));
+                (0..rows).try_for_each(|n| vectors::push(&mut copies, Copy { spots: row(n), width, rows: 1 }))
             }
         };
 
         if let Some(layout) = self.layout_of(chunk) {
             let unit = |n: usize| host[n * layout.unit_slots] as u64 / layout.unit_slots as u64;
-            let runs = Vec::from_iter(runs(host.len() / layout.unit_slots, |n| unit(n - 1) + 1 == unit(n)));
+            let runs = vectors::collect(runs(host.len() / layout.unit_slots, |n| unit(n - 1) + 1 == unit(n)))?;
             let earlier = ((burst.positions.start - chunk.positions.start) / layout.unit_slots) as u64;
             for (strip, staged) in layout.copied() {
                 for run in &runs {
@@ -79,13 +81,14 @@ impl Plan {
                         let rows = (run.end as u64 - n).min(strip.rest_of_page(first));
                         let gpu =
                             Spot { buffer: None, address: u64::from(staged.offset) + (earlier + n) * pitch, pitch };
-                        add(spot(strip, first), gpu, strip.width, rows);
+                        add(spot(strip, first), gpu, strip.width, rows)?;
                         n += rows;
                     }
                 }
             }
         } else {
-            let runs = Vec::from_iter(runs(host.len(), |n| (host[n - 1] + 1, cache[n - 1] + 1) == (host[n], cache[n])));
+            let runs =
+                vectors::collect(runs(host.len(), |n| (host[n - 1] + 1, cache[n - 1] + 1) == (host[n], cache[n])))?;
             for (on_host, in_cache) in chunk.pairs.clone().filter_map(|pair| geometry.direct_strips(pair)) {
                 for run in &runs {
                     let mut n = run.start;
@@ -93,13 +96,13 @@ impl Plan {
                         let (from, to) = (host[n] as u64, cache[n] as u64);
                         let rows =
                             ((run.end - n) as u64).min(on_host.rest_of_page(from)).min(in_cache.rest_of_page(to));
-                        add(spot(&on_host, from), spot(&in_cache, to), on_host.width, rows);
+                        add(spot(&on_host, from), spot(&in_cache, to), on_host.width, rows)?;
                         n += rows as usize;
                     }
                 }
             }
         }
-        copies
+        Ok(copies)
     }
 }
 

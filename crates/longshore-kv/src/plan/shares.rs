@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use longshore_runtime::internal::vectors;
+
 use super::geometry::View;
 use super::{Geometry, MIB, Plan, Policy, Request, StagingLayout};
 use crate::describe::Direction;
@@ -27,7 +29,7 @@ pub(super) struct Share {
 }
 
 /// The copy engine's shares, and then the kernel's. It gives `plan` their layouts and their order, unless it
-/// returns `None`: then the copy engine should carry nothing.
+/// returns `None`: then the copy engine should carry nothing, or the host has no memory to find out.
 pub(super) fn divide(
     geometry: &Geometry,
     policy: Policy,
@@ -45,7 +47,7 @@ pub(super) fn divide(
         let ends = pages.map_or([run.clone(), 0..0], |pages| [run.start..pages.start, pages.end..run.end]);
         for end in ends.into_iter().filter(|end| !end.is_empty()) {
             if by_slot.as_mut().and_then(|by_slot| by_slot.offer(host[end.start], end.clone())).is_none() {
-                rest.push(end);
+                vectors::push(&mut rest, end).ok()?;
             }
         }
     }
@@ -68,7 +70,7 @@ pub(super) fn divide(
     {
         return None;
     }
-    let (mut shares, mut order) = (Vec::new(), Vec::new());
+    let (mut shares, mut order) = (Vec::new(), vectors::with_capacity(host.len()).ok()?);
     let mut share = |runs: Vec<Range<usize>>, way: Way| {
         let start = order.len();
         order.extend(runs.into_iter().flatten().map(|position| position as u32));
@@ -129,8 +131,8 @@ impl Staged {
         let cost = self.gapless * self.policy.copy_costs.plain + self.gapped * self.policy.copy_costs.of_rows(rows);
         let taken = (self.policy.forces_copies() || cost <= rows * self.bytes)
             .then(|| start..start + units as usize * self.unit_slots)?;
+        vectors::push(&mut self.runs, taken.clone()).ok()?;
         self.cost += cost * units.div_ceil(rows);
-        self.runs.push(taken.clone());
         Some(taken)
     }
 }
@@ -162,7 +164,7 @@ pub(super) fn runs(count: usize, continues: impl Fn(usize) -> bool) -> impl Iter
 
 /// The drivers leave it undefined what overlapping copies in one batch do.
 fn are_distinct(slots: &[i64]) -> bool {
-    let mut runs: Vec<_> = slots.chunk_by(|slot, next| slot + 1 == *next).collect();
+    let Ok(mut runs) = vectors::collect(slots.chunk_by(|slot, next| slot + 1 == *next)) else { return false };
     runs.sort_unstable_by_key(|run| run[0]);
     runs.windows(2).all(|pair| pair[0][0] + pair[0].len() as i64 <= pair[1][0])
 }

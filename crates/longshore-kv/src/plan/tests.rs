@@ -197,7 +197,8 @@ fn every_plan_moves_each_row_once_before_its_signal_in_chunks_that_fit() {
                     .for_each(|pair| order[positions.clone()].iter().for_each(|&n| moves[pair][n as usize] += 1));
             }
             if let Step::Copy(burst) = step {
-                let copies = plan.copies(&geometry, policy.copy_costs, burst, ordered.as_ref().map(Option::as_deref));
+                let copies =
+                    plan.copies(&geometry, policy.copy_costs, burst, ordered.as_ref().map(Option::as_deref)).unwrap();
                 let bytes: u64 = copies.iter().map(|copy| copy.rows * copy.width).sum();
                 assert_eq!(bytes, geometry.link_bytes(&burst.chunk.pairs) * burst.positions.len() as u64, "{seed}");
                 let room = plan.layout_of(&burst.chunk).map_or(u64::MAX, |layout| layout.buffers as u64 * BURST_BYTES);

@@ -1,20 +1,20 @@
 //! A pinned pool of host slots beside an engine's cache.
 
 mod arrange;
+mod cache;
 mod options;
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
+use longshore_runtime::internal::release_all;
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
 use self::arrange::{Arrangement, Codecs};
+use self::cache::{Cache, Needs};
 pub use self::options::PoolOptions;
-use crate::codec;
 use crate::describe::{Code, Indices, Rows, Sides};
 use crate::dispatch::{self, Call};
-use crate::error::TransferError;
 use crate::plan::Policy;
 use crate::route::{Pair, Route, device_of};
 use crate::transfer::{Transfer, Watchlist};
@@ -25,6 +25,7 @@ use crate::transfer::{Transfer, Watchlist};
 /// load's stream wait for the save that it reads. Dropping the pool waits for its GPU.
 pub struct HostPool {
     host_layers: Vec<Vec<Rows>>,
+    needs: Needs,
     slots: usize,
     bytes: usize,
     saves: Way,
@@ -40,68 +41,91 @@ struct Way {
 
 /// A pool's side of the cache.
 struct Host {
-    /// For each buffer of each layer: its rows, and how they are kept.
+    /// For each buffer that is moved: its rows, and how they are kept.
     buffers: Vec<(Rows, Codecs)>,
+    slots: usize,
     bytes: usize,
     /// Whether the bytes between the rows may be overwritten.
     owns_padding: bool,
 }
 
 impl Host {
-    fn allocate(device: Device, layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
+    fn allocate(device: Device, cache: &Cache<'_>, options: &PoolOptions) -> Result<Self> {
         if options.slots == 0 {
             return Err(Error::invalid("slots", "it must be at least 1"));
         }
-        let format = options.format(layers);
+        let format = options.format(&cache.parts());
         let Arrangement { places, bytes } = Arrangement::of(&format)
             .ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
+        warn_of_plain_rows(cache, options);
         let memory = options.memory(device, &format, bytes)?;
         let buffers = places.into_iter().map(|(place, codecs)| Ok((Rows::new(memory.clone(), place)?, codecs)));
-        Ok(Self { buffers: buffers.collect::<Result<_>>()?, bytes, owns_padding: true })
+        Ok(Self { buffers: buffers.collect::<Result<_>>()?, slots: options.slots, bytes, owns_padding: true })
     }
 
-    fn borrow(layers: &[impl AsRef<[Rows]>], host_layers: &[Vec<Rows>], slots: usize) -> Result<Self> {
-        if !layers.iter().map(|layer| layer.as_ref().len()).eq(host_layers.iter().map(Vec::len)) {
-            return Err(Error::invalid("host_layers", "it does not have one set of rows for each buffer of layers"));
+    fn borrow(cache: &Cache<'_>, host_layers: &[Vec<Rows>]) -> Self {
+        let buffers = || cache.buffers().map(|(_, (layer, n), _)| &host_layers[layer][n]);
+        let slots = buffers().map(Rows::slots).min().unwrap_or_default();
+        let bytes = buffers().map(|rows| rows.row_bytes().saturating_mul(slots)).fold(0, usize::saturating_add);
+        Self {
+            buffers: buffers().map(|rows| (rows.clone(), Codecs::plain())).collect(),
+            slots,
+            bytes,
+            owns_padding: false,
         }
-        let buffers = host_layers.iter().flatten();
-        let bytes = buffers.clone().map(|rows| rows.row_bytes().saturating_mul(slots)).fold(0, usize::saturating_add);
-        Ok(Self { buffers: buffers.map(|rows| (rows.clone(), Codecs::plain())).collect(), bytes, owns_padding: false })
+    }
+}
+
+fn warn_of_plain_rows(cache: &Cache<'_>, options: &PoolOptions) {
+    let buffers = || cache.buffers().filter(|(.., rows)| rows.row_bytes() > 0);
+    let mut plain = buffers().filter_map(|(_, position, rows)| Some((position, options.code.objection(rows)?)));
+    if let Some((position, objection)) = plain.next() {
+        let (count, all, name) = (1 + plain.count(), buffers().count(), cache.name(position));
+        (options.warn)(&format!("packed: {count} of {all} buffers will not be packed; {name} {objection}"));
     }
 }
 
 impl HostPool {
-    /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths.
+    /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths. A buffer with no rows
+    /// is skipped, and one that several layers share is kept once, and moves with any of them.
     ///
     /// It takes now all the GPU memory that its transfers will need, but for their indices.
     pub fn new(layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
         let device = device_of(layers.iter().flat_map(AsRef::as_ref));
         let policy = Policy::resolve(options.block_quota, options.carrier, device.properties())?;
         options.check()?;
-        check_cache(device, layers)?;
+        let (cache, needs) = Cache::new(layers, options.host_layers.as_deref())?;
+        cache.check(device)?;
         let host = match &options.host_layers {
-            Some(host_layers) => Host::borrow(layers, host_layers, options.slots),
-            None => Host::allocate(device, layers, options),
-        }?;
+            Some(host_layers) => Host::borrow(&cache, host_layers),
+            None => Host::allocate(device, &cache, options)?,
+        };
 
-        let (mut saves, mut loads, mut host_layers) = (Vec::new(), Vec::new(), vec![Vec::new(); layers.len()]);
-        for ((layer, name, cache), (rows, codecs)) in named(layers).zip(&host.buffers) {
-            let (host_name, Codecs { saver, loader }) = (format!("host_{name}"), codecs.clone());
-            let names = Sides { dst: host_name.clone(), src: name.clone() };
-            saves.push(Pair { layer, rows: Sides { dst: rows, src: cache }, names, codec: saver });
-            let names = Sides { dst: name, src: host_name };
-            loads.push(Pair { layer, rows: Sides { dst: cache, src: rows }, names, codec: loader });
-            host_layers[layer].extend((options.code == Code::Plain).then(|| rows.clone()));
+        let (mut saves, mut loads) = (Vec::new(), Vec::new());
+        for ((part, position, in_cache), (rows, codecs)) in cache.buffers().zip(&host.buffers) {
+            let (name, Codecs { saver, loader }) = (cache.name(position), codecs.clone());
+            let names = Sides { dst: format!("host_{name}"), src: name.clone() };
+            saves.push(Pair { layer: part, rows: Sides { dst: rows, src: in_cache }, names, codec: saver });
+            let names = Sides { dst: name.clone(), src: format!("host_{name}") };
+            loads.push(Pair { layer: part, rows: Sides { dst: in_cache, src: rows }, names, codec: loader });
         }
         let route = |pairs: &[Pair<'_>], dst, src| {
-            Route::new(device, layers.len(), pairs, Sides { dst, src }, host.owns_padding)
+            Route::new(device, needs.parts(), pairs, Sides { dst, src }, host.owns_padding)
         };
         let saves = route(&saves, "host_indices", "device_indices")?;
         let loads = route(&loads, "device_indices", "host_indices")?;
         let [load_policy, save_policy] = dispatch::prepare([&loads, &saves], policy)?;
+        let host_layers = match &options.host_layers {
+            Some(given) => given.clone(),
+            None if options.code == Code::Plain => {
+                cache.spread(host.buffers.into_iter().map(|(rows, _)| rows).collect())
+            }
+            None => vec![Vec::new(); layers.len()],
+        };
         Ok(Self {
             host_layers,
-            slots: options.slots,
+            needs,
+            slots: host.slots,
             bytes: host.bytes,
             saves: Way { route: Arc::new(saves), policy: save_policy },
             loads: Way { route: Arc::new(loads), policy: load_policy },
@@ -124,7 +148,8 @@ impl HostPool {
     /// The most slots, in whole pages, that a pool for `layers` can have in `bytes`. Those of `options` are ignored.
     pub fn slots_for(layers: &[impl AsRef<[Rows]>], bytes: usize, options: &PoolOptions) -> Result<usize> {
         options.check()?;
-        let (mut format, page_slots) = (options.format(layers), options.page_slots.max(1));
+        let (mut format, page_slots) =
+            (options.format(&Cache::new(layers, None)?.0.parts()), options.page_slots.max(1));
         if format.buffers().all(|rows| rows.bytes == 0) {
             return Err(Error::invalid("layers", "their rows have no bytes, so any number of slots fit"));
         }
@@ -170,9 +195,7 @@ impl HostPool {
         stream: &Stream,
     ) -> Result<Transfer> {
         let indices = Sides { dst: host_indices.into(), src: device_indices.into() };
-        let call =
-            Call { indices, layers: self.ranges(layers)?, layer_by_layer: false, policy: self.saves.policy, stream };
-        dispatch::start(&self.saves.route, &call, &self.watchlist)
+        self.send(&self.saves, indices, layers, false, stream)
     }
 
     /// As [`Self::load`], for some of the layers.
@@ -184,9 +207,7 @@ impl HostPool {
         stream: &Stream,
     ) -> Result<Transfer> {
         let indices = Sides { dst: device_indices.into(), src: host_indices.into() };
-        let call =
-            Call { indices, layers: self.ranges(layers)?, layer_by_layer: true, policy: self.loads.policy, stream };
-        dispatch::start(&self.loads.route, &call, &self.watchlist)
+        self.send(&self.loads, indices, layers, true, stream)
     }
 
     /// The pool's contents, in the shape of the cache. They keep the pool's memory alive. A packed
@@ -227,21 +248,23 @@ impl HostPool {
         Ok(self.watchlist.check()?)
     }
 
-    /// The chosen layers as ascending ranges.
-    fn ranges(&self, layers: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>> {
-        let count = self.host_layers.len();
-        let mut chosen = vec![false; count];
-        for layer in layers {
-            *chosen.get_mut(layer).ok_or(TransferError::NoSuchLayer { layer, layers: count })? = true;
-        }
-        let mut ranges: Vec<Range<usize>> = Vec::new();
-        for layer in (0..count).filter(|&layer| chosen[layer]) {
-            match ranges.last_mut() {
-                Some(range) if range.end == layer => range.end += 1,
-                _ => ranges.push(layer..layer + 1),
-            }
-        }
-        Ok(ranges)
+    /// As [`Self::synchronize`], but it waits only for Longshore's own work, which spoils no graph capture.
+    #[doc(hidden)]
+    pub fn settle(&self) -> Result<()> {
+        release_all(self.device())?;
+        Ok(self.watchlist.check()?)
+    }
+
+    fn send(
+        &self,
+        way: &Way,
+        indices: Sides<Indices<'_>>,
+        layers: impl IntoIterator<Item = usize>,
+        layer_by_layer: bool,
+        stream: &Stream,
+    ) -> Result<Transfer> {
+        let call = Call { indices, layers: self.needs.parts_of(layers)?, layer_by_layer, policy: way.policy, stream };
+        Ok(dispatch::start(&way.route, &call, &self.watchlist)?.renumbered(|parts| self.needs.completed_by(parts)))
     }
 }
 
@@ -257,35 +280,6 @@ impl fmt::Debug for HostPool {
 /// Finished transfers hold the pool's memory until a later call, and none may come.
 impl Drop for HostPool {
     fn drop(&mut self) {
-        let _ = self.device().synchronize();
+        let _ = release_all(self.device());
     }
-}
-
-/// Each buffer with its layer, and with its name in errors.
-fn named<L: AsRef<[Rows]>>(layers: &[L]) -> impl Iterator<Item = (usize, String, &Rows)> {
-    layers.iter().map(AsRef::as_ref).enumerate().flat_map(|(layer, buffers)| {
-        let name =
-            move |n| if buffers.len() == 1 { format!("layers[{layer}]") } else { format!("layers[{layer}][{n}]") };
-        buffers.iter().enumerate().map(move |(n, rows)| (layer, name(n), rows))
-    })
-}
-
-/// What can be refused before seconds are spent on pinning.
-fn check_cache(device: Device, layers: &[impl AsRef<[Rows]>]) -> Result<()> {
-    let Some((_, first_name, first)) = named(layers).next() else {
-        return Err(Error::invalid("layers", "there are no buffers"));
-    };
-    for (layer, name, rows) in named(layers) {
-        if rows.slots() != first.slots() {
-            let cause = format!(
-                "it has {} slots, but {first_name} has {}; the first axis is the slot",
-                rows.slots(),
-                first.slots()
-            );
-            return Err(Error::invalid(name, cause));
-        }
-        let names = Sides { dst: name.clone(), src: name };
-        Pair { layer, rows: Sides { dst: rows, src: rows }, names, codec: codec::plain() }.strands(device)?;
-    }
-    Ok(())
 }

@@ -22,6 +22,7 @@ pub struct PoolOptions {
     pub(super) carrier: Option<Carrier>,
     pub(super) code: Code,
     progress: Option<Progress>,
+    pub(super) warn: fn(&str),
     piece_bytes: usize,
     name: Option<String>,
     contents: String,
@@ -39,6 +40,7 @@ impl PoolOptions {
             carrier: None,
             code: Code::Plain,
             progress: None,
+            warn: |message| tracing::warn!("{message}"),
             piece_bytes: ONE_PIECE,
             name: None,
             contents: String::new(),
@@ -50,8 +52,7 @@ impl PoolOptions {
     ///
     /// Rows that lie side by side travel in one copy only if they are rows of the same [`Rows::buffer`].
     pub fn over(host_layers: Vec<Vec<Rows>>) -> Self {
-        let slots = host_layers.iter().flatten().map(Rows::slots).min().unwrap_or_default();
-        Self { host_layers: Some(host_layers), ..Self::new(slots) }
+        Self { host_layers: Some(host_layers), ..Self::new(0) }
     }
 
     /// Slots usually come in aligned runs of this many, which [`Layout::PageMajor`] keeps together. Any
@@ -79,7 +80,7 @@ impl PoolOptions {
 
     /// Keeps rows that are [`Rows::holding_bf16`](crate::Rows::holding_bf16) in 12 bits a value, without
     /// loss, so that they cross the link faster. Other rows, and those that are not aligned multiples of
-    /// 128 bytes, stay plain.
+    /// 128 bytes, stay plain, and a warning says why.
     pub fn packed(self, packed: bool) -> Self {
         Self { code: if packed { Code::Packed } else { Code::Plain }, ..self }
     }
@@ -100,9 +101,15 @@ impl PoolOptions {
         Self { contents: contents.into(), ..self }
     }
 
-    /// Hears the bytes pinned so far and the bytes in all, from any thread, while the pool is made.
+    /// Hears the bytes pinned so far and the bytes in all while the pool is made.
     pub fn on_progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
         Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    /// Lets a binding warn in its own way.
+    #[doc(hidden)]
+    pub fn on_warning(self, warn: fn(&str)) -> Self {
+        Self { warn, ..self }
     }
 
     /// Lets a test cross registrations without gigabytes.
@@ -127,7 +134,8 @@ impl PoolOptions {
     }
 
     pub(super) fn format(&self, layers: &[impl AsRef<[Rows]>]) -> Format {
-        let layers = Format::describe(layers, |rows| self.code.or_plain_for(rows));
+        let code_of = |rows: &Rows| self.code.objection(rows).map_or(self.code, |_| Code::Plain);
+        let layers = Format::describe(layers, code_of);
         let page_slots = if self.layout == Layout::PageMajor { self.page_slots } else { 1 };
         Format { slots: self.slots, layout: self.layout, page_slots, layers, contents: self.contents.clone() }
     }

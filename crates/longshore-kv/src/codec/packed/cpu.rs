@@ -1,18 +1,19 @@
 //! Packing and unpacking rows with the CPU.
 
 use bytemuck::Zeroable;
+use longshore_runtime::internal::racy;
 
-use super::tile::{Tile, Values};
+use super::tile::Tile;
 use super::{PART_BYTES, Packed, Part, TILE_BYTES};
 use crate::describe::{Sides, Strand};
 
 /// Where one tile lies, raw and packed.
 struct Addresses {
-    values: *mut Values,
-    mantissas: *mut [[u8; 8]; 8],
-    nibbles: *mut [[u8; 4]; 8],
-    floor: *mut u8,
-    overflow: *mut [[u8; 4]; 8],
+    values: u64,
+    mantissas: u64,
+    nibbles: u64,
+    floor: u64,
+    overflow: u64,
 }
 
 /// Returns how many of the row's tiles were wide.
@@ -26,30 +27,30 @@ pub(super) unsafe fn move_row(codec: &Packed, strand: &Strand, slots: Sides<u64>
         let (segment, within) = (column / strand.segment_columns, column % strand.segment_columns);
         let of = |part: Part, bytes: u64| part.base + pool_slot * part.pitch + (strand.first_column + column) * bytes;
         Addresses {
-            values: (row.wrapping_add(segment.wrapping_mul(cache.segment_stride)) + within * TILE_BYTES) as _,
-            mantissas: of(parts.mantissas, PART_BYTES.mantissas) as _,
-            nibbles: of(parts.nibbles, PART_BYTES.nibbles) as _,
-            floor: of(parts.floors, PART_BYTES.floors) as _,
-            overflow: of(parts.overflow, PART_BYTES.overflow) as _,
+            values: row.wrapping_add(segment.wrapping_mul(cache.segment_stride)) + within * TILE_BYTES,
+            mantissas: of(parts.mantissas, PART_BYTES.mantissas),
+            nibbles: of(parts.nibbles, PART_BYTES.nibbles),
+            floor: of(parts.floors, PART_BYTES.floors),
+            overflow: of(parts.overflow, PART_BYTES.overflow),
         }
     };
-    // SAFETY: the values are aligned and lie in the row, and the parts lie in the pool.
+    // SAFETY: the values lie in the row, and the parts lie in the pool.
     let is_wide =
         |column: u64| unsafe { if codec.packs { pack(addresses(column)) } else { unpack(addresses(column)) } };
     (0..strand.columns).map(is_wide).map(u64::from).sum()
 }
 
 /// # Safety
-/// Each address is valid for its type.
+/// Each address is valid for what lies there.
 unsafe fn pack(at: Addresses) -> bool {
     // SAFETY: the caller vouches for the addresses.
     unsafe {
-        let tile = Tile::pack(&at.values.read());
-        at.mantissas.write(tile.mantissas);
-        at.nibbles.write(tile.nibbles);
-        at.floor.write(tile.floor);
+        let tile = Tile::pack(&racy::read(at.values));
+        racy::write(at.mantissas, &tile.mantissas);
+        racy::write(at.nibbles, &tile.nibbles);
+        racy::write(at.floor, &tile.floor);
         if tile.is_wide() {
-            at.overflow.write(tile.overflow);
+            racy::write(at.overflow, &tile.overflow);
         }
         tile.is_wide()
     }
@@ -60,12 +61,12 @@ unsafe fn pack(at: Addresses) -> bool {
 unsafe fn unpack(at: Addresses) -> bool {
     // SAFETY: the caller vouches for the addresses, none of which depends on what the pool holds.
     unsafe {
-        let (mantissas, nibbles, floor) = (at.mantissas.read(), at.nibbles.read(), at.floor.read());
+        let (mantissas, nibbles, floor) = (racy::read(at.mantissas), racy::read(at.nibbles), racy::read(at.floor));
         let mut tile = Tile { mantissas, nibbles, floor, ..Tile::zeroed() };
         if tile.is_wide() {
-            tile.overflow = at.overflow.read();
+            tile.overflow = racy::read(at.overflow);
         }
-        at.values.write(tile.unpack());
+        racy::write(at.values, &tile.unpack());
         tile.is_wide()
     }
 }

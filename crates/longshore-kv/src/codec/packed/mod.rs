@@ -56,13 +56,25 @@ struct Packed {
     packs: bool,
 }
 
-/// Whether `rows` are bf16 that lies in whole, aligned tiles, which one strand takes in their own order.
-pub(super) fn takes(rows: &Rows) -> bool {
-    let in_tiles = |strand: &Strand| {
-        strand.src.alignment_bits().is_multiple_of(16) && strand.segment_columns.is_multiple_of(TILE_BYTES)
-    };
-    let strands = || strands(Sides { dst: rows, src: rows }, "");
-    rows.is_bf16 && rows.row_bytes() > 0 && matches!(strands().as_deref(), Ok([strand]) if in_tiles(strand))
+/// It takes bf16 that lies in whole, aligned tiles, which one strand takes in their own order.
+pub(super) fn objection(rows: &Rows) -> Option<String> {
+    let bytes = rows.row_bytes() as u64;
+    if !rows.is_bf16 {
+        return Some(
+            rows.dtype().map_or("is not said to hold bf16".into(), |dtype| format!("holds {dtype}, not bfloat16")),
+        );
+    }
+    if bytes == 0 || !bytes.is_multiple_of(TILE_BYTES) {
+        return Some(format!("has rows of {bytes} bytes, which is no multiple of {TILE_BYTES}"));
+    }
+    match strands(Sides { dst: rows, src: rows }, "").as_deref() {
+        Ok([Strand { segment_columns: run, .. }]) if !run.is_multiple_of(TILE_BYTES) => {
+            Some(format!("has rows in runs of {run} bytes, which is no multiple of {TILE_BYTES}"))
+        }
+        Ok([strand]) if strand.src.alignment_bits().is_multiple_of(16) => None,
+        Ok([_]) => Some("has rows that are not aligned to 16 bytes".into()),
+        _ => Some("has rows with more than one stride".into()),
+    }
 }
 
 /// A record for each slot, and then an overflow for each.

@@ -1,6 +1,7 @@
 //! The plain code: a row's bytes as they are.
 
 use bytemuck::{Pod, Zeroable};
+use longshore_runtime::internal::racy;
 use longshore_runtime::{Device, Result, Source};
 
 use super::launch::Program;
@@ -39,7 +40,7 @@ impl Codec for Plain {
         let mut left = strand.columns;
         while left > 0 {
             // SAFETY: each segment of a valid slot lies in its buffer. The two may overlap.
-            unsafe { std::ptr::copy(src as *const u8, dst as *mut u8, (strand.segment_columns * unit) as usize) };
+            unsafe { racy::copy(dst, src, (strand.segment_columns * unit) as usize) };
             (dst, src) = (dst.wrapping_add(strand.dst.segment_stride), src.wrapping_add(strand.src.segment_stride));
             left -= strand.segment_columns;
         }

@@ -51,7 +51,7 @@ pub(crate) unsafe fn run(
     stream: &Stream,
 ) -> Result<Queued> {
     if let Some(order) = &plan.order {
-        [&mut indices.dst, &mut indices.src].into_iter().for_each(|list| list.reorder_on_host(order));
+        [&mut indices.dst, &mut indices.src].into_iter().try_for_each(|list| list.reorder_on_host(order))?;
     }
     let (indices, held, tallies) = (&indices, Vec::new(), Vec::new());
     let mut job = Job { route, plan, policy, indices, engine, stream, tables: None, held, tallies };
@@ -219,7 +219,7 @@ impl Job<'_> {
         start.filter(|_| !inline).map_or(Ok(()), |start| lane.wait(start))?;
 
         let slots = indices.as_ref().map(Resolved::on_host);
-        let (copies, staging) = (plan.copies(&route.geometry, policy.copy_costs, burst, slots), engine.staging()?);
+        let (copies, staging) = (plan.copies(&route.geometry, policy.copy_costs, burst, slots)?, engine.staging()?);
         for copies in copies.chunks(if start.is_some() { FIRST_BATCHES } else { usize::MAX }) {
             let mut batch = CopyBatch::new(&lane);
             copies.iter().try_for_each(|copy| add(&mut batch, copy, route, &staging))?;

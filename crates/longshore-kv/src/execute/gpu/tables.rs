@@ -1,7 +1,7 @@
 //! Bringing to the GPU what a transfer's kernels look up: strands, indices, and places in staging memory.
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::internal::{CopyRange, copy_range, pinned_scratch, scratch, upload};
+use longshore_runtime::internal::{CopyRange, copy_range, pinned_scratch, scratch, upload, vectors};
 use longshore_runtime::{Buffer, MemoryKind, Result, Stream};
 
 use super::reorder::reorder;
@@ -27,22 +27,21 @@ struct Parcel(Vec<u8>);
 
 impl Parcel {
     /// Returns where the values start in it.
-    fn add<T: Pod>(&mut self, values: &[T]) -> u64 {
+    fn add<T: Pod>(&mut self, values: &[T]) -> Result<u64> {
         let start = self.0.len().next_multiple_of(8);
+        vectors::reserve(&mut self.0, 8 + size_of_val(values))?;
         self.0.resize(start, 0);
         self.0.extend_from_slice(bytemuck::cast_slice(values));
-        start as u64
+        Ok(start as u64)
     }
 
     /// In 32 bits where they fit, since the driver sends small copies past the copy engine's queue.
-    fn add_slots(&mut self, list: &[i64], slots: u64) -> IndexList {
-        let (first, spacing) = match i32::try_from(slots) {
-            Ok(_) => {
-                (self.add(&Vec::from_iter(list.iter().map(|&slot| slot as i32))), Spacing::dense::<i32>(list.len()))
-            }
-            Err(_) => (self.add(list), Spacing::dense::<i64>(list.len())),
-        };
-        index_list(first, spacing, slots)
+    fn add_slots(&mut self, list: &[i64], slots: u64) -> Result<IndexList> {
+        if i32::try_from(slots).is_err() {
+            return Ok(index_list(self.add(list)?, Spacing::dense::<i64>(list.len()), slots));
+        }
+        let narrow = vectors::collect(list.iter().map(|&slot| slot as i32))?;
+        Ok(index_list(self.add(&narrow)?, Spacing::dense::<i32>(list.len()), slots))
     }
 }
 
@@ -58,14 +57,16 @@ impl Tables {
         held: &mut Vec<Buffer>,
     ) -> Result<Self> {
         let mut parcel = Parcel::default();
-        let table = route.resident.get().is_none().then(|| parcel.add(&route.table.bytes()));
-        let places: Vec<_> = plan.layouts.iter().map(|layout| parcel.add(&layout.places)).collect();
+        let table = route.resident.get().is_none().then(|| parcel.add(&route.table.bytes())).transpose()?;
+        let places: Vec<_> = plan.layouts.iter().map(|layout| parcel.add(&layout.places)).collect::<Result<_>>()?;
         let is_unchecked = indices.as_ref().both().any(|list| list.on_host().is_none());
-        let order = plan.order.as_ref().filter(|_| is_unchecked).map(|order| (parcel.add(order), order.len()));
+        let order = plan.order.as_ref().filter(|_| is_unchecked);
+        let order = order.map(|order| parcel.add(order).map(|start| (start, order.len()))).transpose()?;
         let is_read = route.geometry.direction.sides(reads_host_list(route, plan, is_unchecked), true);
         let from_host = indices.as_ref().zip(is_read.zip(route.slots));
-        let from_host = from_host
-            .map(|(list, (is_read, slots))| Some(parcel.add_slots(list.on_host().filter(|_| is_read)?, slots)));
+        let from_host = from_host.try_map(|(list, (is_read, slots))| {
+            list.on_host().filter(|_| is_read).map(|list| parcel.add_slots(list, slots)).transpose()
+        })?;
 
         let mut start = 0;
         if !parcel.0.is_empty() {
