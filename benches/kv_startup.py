@@ -32,12 +32,13 @@ def first_transfer() -> None:
     seconds = time.perf_counter() - start
 
     pool, slots = kv.HostPool(layers, slots=4096, page_slots=64), torch.arange(4096)
+    at_first = free - torch.cuda.mem_get_info()[0]
     for _ in range(20):
         pool.save(slots, slots)
         pool.load(slots, slots)
     torch.cuda.synchronize()
     taken = free - torch.cuda.mem_get_info()[0]
-    print(f"{seconds * 1e3:.0f} ms; {taken >> 20} MiB of GPU memory after 40 queued transfers")
+    print(f"{seconds * 1e3:.0f} ms; {at_first >> 20} MiB of GPU memory, and {taken >> 20} after 40 queued transfers")
 
 
 def pinning() -> None:

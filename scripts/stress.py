@@ -4,8 +4,9 @@
     PYTHONPATH=tests/rocm_torch scripts/virtual-gpu gfx942 python scripts/stress.py --small
 
 Eight threads save, load and deduplicate on streams of their own beside a model-like load, and mix in bad
-input and dropped buffers. Meanwhile, in turn, GPU memory runs out, and other processes that share a pool
-are killed, interrupted, or exit with work in flight. It fails on a wrong result, a hang or a leak.
+input, dropped buffers and caches that change. Meanwhile, in turn, GPU memory runs out, a graph is captured, the
+process forks, and other processes that share a pool are killed, stopped, interrupted, or exit with work in
+flight. It fails on a wrong result, a hang or a leak.
 """
 
 import argparse
@@ -16,11 +17,13 @@ import faulthandler
 import gc
 import itertools
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,6 +37,12 @@ from longshore import jagged, kv
 THREADS, LAYERS, SLOTS = 8, 3, 128  # slots for each thread
 PATIENCE_SECONDS = 600
 STALL_CYCLES = 10**9  # about half a second
+POOLS: list[dict[str, Any]] = [
+    {},
+    {"packed": True},
+    {"packed": True, "carrier": "copy_engine"},
+    {"layout": "page_major", "page_slots": 4, "carrier": "copy_engine"},
+]
 ON_GPU = torch.cuda.is_available()
 IS_REAL_TORCH = hasattr(torch, "randn")  # The virtual GPU's stand-in has no kernels.
 
@@ -52,14 +61,15 @@ def expect(condition: bool, what: str) -> None:
 
 
 class Cache:
-    """Some layers of bf16 with a plain and a packed pool, of which each user takes a range of slots."""
+    """Some layers of bf16 with pools of several kinds, of which each user takes a range of slots."""
 
     def __init__(self, slots: int, width: int, name: str | None = None) -> None:
         self.width = width
         self.bits = [put(np.zeros((slots, width), np.int16)) for _ in range(LAYERS)]
-        layers = [layer.view(torch.bfloat16) for layer in self.bits]
+        views = [layer.view(torch.bfloat16) for layer in self.bits]
+        layers = [*views[:-1], (views[-1], views[0])]  # two share a buffer
         self.pools = [
-            kv.HostPool(layers, slots, packed=packed, name=name and f"{name} {packed}") for packed in (False, True)
+            kv.HostPool(layers, slots, name=name and f"{name} {n}", **options) for n, options in enumerate(POOLS)
         ]
 
     def round_trip(self, rng: np.random.Generator, first: int) -> None:
@@ -69,10 +79,10 @@ class Cache:
         host = first + (np.arange(count) if rng.random() < 0.5 else rng.permutation(SLOTS)[:count])
         spread = rng.choice([8 << 7, 1 << 15])  # exponents that pack, or any
         rows, order = rng.integers(0, spread, (LAYERS, count, self.width), dtype=np.int16), np.arange(count)
-        pool = self.pools[rng.integers(2)]
+        pool = self.pools[rng.integers(len(POOLS))]
 
         def anywhere(slots: np.ndarray) -> Any:
-            return put(slots) if rng.random() < 0.5 else slots
+            return (put, np.copy, np.ndarray.tolist)[rng.integers(3)](slots)
 
         kv.copy_rows(self.bits, anywhere(source), [put(layer) for layer in rows], order)
         pool.save(anywhere(source), anywhere(host))
@@ -89,7 +99,8 @@ class Worker:
         self.done: collections.Counter[str] = collections.Counter()
 
     def run(self, stop: threading.Event, may_run_out: bool) -> None:
-        jobs = [self.round_trip] * 8 + [self.deduplicate] * 4 + [self.bad_index, self.bad_id, self.own_pool]
+        jobs = [self.round_trip] * 8 + [self.deduplicate] * 4
+        jobs += [self.bad_index, self.bad_id, self.own_pool, self.changed_cache]
         with torch.cuda.stream(self.stream) if ON_GPU else contextlib.nullcontext():
             while not stop.is_set():
                 job = jobs[self.rng.integers(len(jobs))]
@@ -106,6 +117,13 @@ class Worker:
 
     def own_pool(self) -> None:
         Cache(SLOTS, 64).round_trip(self.rng, 0)
+
+    def changed_cache(self) -> None:
+        rows = put(np.zeros((SLOTS, 64), np.int16))
+        rows = rows.clone() if IS_REAL_TORCH else rows  # numpy's memory cannot be resized.
+        pool = kv.HostPool([rows], 1)
+        (rows.untyped_storage() if IS_REAL_TORCH and self.rng.random() < 0.5 else rows).resize_(SLOTS // 4)
+        self.refused(lambda: pool.load([SLOTS - 1], [0]))
 
     def take_a_workspace(self, everyone: threading.Barrier) -> None:
         """Dedup keeps a workspace for each call that ever overlapped, as large as its largest batch. Left to
@@ -162,19 +180,59 @@ def run_out_of_gpu_memory() -> None:
     time.sleep(1)
 
 
+def capture_graphs() -> None:
+    time.sleep(0.5)  # The model draws its random numbers first.
+    count = torch.zeros(1, device="cuda")
+    for _ in range(10):
+        graph = torch.cuda.CUDAGraph()
+        # The stricter mode would forbid what torch itself does on the other threads.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            count += 1
+            time.sleep(0.1)
+        graph.replay()
+    expect(count.item() == 10, "the replays of graphs")
+
+
+def fork_children() -> None:
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+    for _ in range(10):
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                be_a_child()
+                status = 0
+            finally:
+                os._exit(status)
+        expect(os.waitpid(child, 0)[1] == 0, "a forked child")
+
+
+def be_a_child() -> None:
+    """It has no GPU, and soon no more memory."""
+    ids = np.arange(1 << 22) << 30
+    batch = np.array([0, 1]), np.array([0, 1]), np.array([0, len(ids)]), ids
+    expect(np.array_equal(jagged.unique_indices(*batch)[2], ids), "unique ids")
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (size + 2 * ids.nbytes + (4 << 20),) * 2)
+    with contextlib.suppress(MemoryError):
+        jagged.unique_indices(*batch)
+
+
 def lose_a_rank(name: str, ending: signal.Signals | None) -> None:
-    """Another process works in the last slots of our pools, and ends abruptly."""
+    """Another process works in the last slots of our pools, and ends abruptly. A signal finds it stopped."""
     command = [sys.executable, *sys.argv, "--rank", name]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as rank:
         if rank.stdout.readline() == b"working\n" and ending:
             time.sleep(0.2)
+            rank.send_signal(signal.SIGSTOP)
+            Cache(SLOTS, 64, f"{name} too")
             rank.send_signal(ending)
+            rank.send_signal(signal.SIGCONT)
             rank.wait()
         _, errors = rank.communicate()
     expect(rank.returncode == -(ending or 0), f"a rank ended with {rank.returncode}:\n{errors.decode()}")
 
 
-def be_a_rank(cache: Cache) -> None:
+def be_a_rank(cache: Cache, name: str) -> None:
     rng, told_to_go = np.random.default_rng(), threading.Thread(target=os.read, args=(0, 1), daemon=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     swallowed: list[BaseException] = []  # Python drops what a finaliser raises, even Ctrl-C.
@@ -184,6 +242,7 @@ def be_a_rank(cache: Cache) -> None:
     print("working", flush=True)
     while told_to_go.is_alive():
         cache.round_trip(rng, THREADS * SLOTS)
+        Cache(SLOTS, 64, f"{name} too")
         if swallowed:
             raise swallowed[0]
     slots = THREADS * SLOTS + np.arange(SLOTS)
@@ -214,7 +273,7 @@ def main() -> None:
     name = arguments.rank or f"stress {os.getpid()}"
     cache = Cache((THREADS + 1) * SLOTS, 64 if arguments.small else 8192, name)
     if arguments.rank:
-        return be_a_rank(cache)
+        return be_a_rank(cache, name)
 
     workers = [Worker(number, cache, 300 if arguments.small else 100_000) for number in range(THREADS)]
     disturbances = {
@@ -222,7 +281,11 @@ def main() -> None:
         "a rank is killed": lambda: lose_a_rank(name, signal.SIGKILL),
         "Ctrl-C in a rank": lambda: lose_a_rank(name, signal.SIGINT),
         "a rank exits with work in flight": lambda: lose_a_rank(name, None),
-    } | ({"GPU memory runs out": run_out_of_gpu_memory} if ON_GPU and IS_REAL_TORCH else {})
+    }
+    if IS_REAL_TORCH:  # The virtual GPU's sanitizer does not survive a fork.
+        disturbances["the process forks"] = fork_children
+    if ON_GPU and IS_REAL_TORCH:
+        disturbances |= {"a graph is captured": capture_graphs, "GPU memory runs out": run_out_of_gpu_memory}
     if ON_GPU:
         faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         with ThreadPoolExecutor(THREADS) as threads:

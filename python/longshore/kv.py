@@ -2,7 +2,7 @@
 
 The first axis of an array is the slot: a token in SGLang, a block in vLLM. What follows is the row,
 of any shape, strides and dtype. Indices are one-dimensional arrays of int32 or int64, on the host
-or on the GPU.
+or on the GPU; or lists, tuples or ranges of ints.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from longshore import _memory, _native
 from longshore._native import Transfer
-from longshore._watch import CacheWatch
 
 __all__ = ["HostPool", "Transfer", "copy_rows"]
 
@@ -31,8 +30,10 @@ def copy_rows(
 ) -> Transfer:
     """`dst[n][dst_indices] = src[n][src_indices]`, where `dst` and `src` are one array each or equally long lists.
 
+    An entry of a list may be a tuple of arrays such as (K, V), as in a pool's `layers`.
+
     If any array is on a GPU, the others must be on it or pinned. The work then goes on `stream`, by
-    default torch's current one, uses at most `block_quota` blocks, and the call returns at once.
+    default torch's current one, and the call returns at once. `block_quota` is as a pool's.
     If all are on the host, the CPU copies before the call returns.
 
     A slot that is a destination twice, or a destination and a source, ends up with unspecified bytes
@@ -46,6 +47,7 @@ class HostPool:
 
     Args:
         layers: The engine's cache. One entry a layer: an array, or a tuple of arrays such as (K, V).
+            One with no rows is skipped. One that several layers share is kept once, and moves with any of them.
         slots: How many slots the pool holds. They start as zeros.
         page_slots: How many slots usually come as one aligned run, a page. Any indices are valid.
         layout: "page_major" keeps each layer's rows of a page together, so that the copy engine can carry
@@ -55,8 +57,8 @@ class HostPool:
             `LONGSHORE_BLOCK_QUOTA`. With neither, a kernel that crosses the link uses 4 on NVIDIA and 32
             on AMD, and the short ones that serve the copy engine use any number.
         packed: Keeps bf16 rows in 12 bits a value, without loss, so that they cross the link faster.
-            Other rows, and those that are not aligned multiples of 128 bytes, stay plain. The pool
-            takes about as much memory as a plain one, and has no `host_layers`.
+            Other rows, and those that are not aligned multiples of 128 bytes, stay plain, with a warning.
+            The pool takes about as much memory as a plain one, and has no `host_layers`.
         name: Shares the pool with this user's other processes that give the same name, such as
             tensor-parallel ranks that hold the same MLA cache. The first creates it and later ones
             attach; one whose slots, layout, row shapes or dtypes differ is refused. A rank may load
@@ -119,13 +121,11 @@ class HostPool:
 
     def _bind(self, pool: _native.HostPool, layers: list[Any], host_layers: list[Any], is_packed: bool) -> None:
         self._pool, self._layers, self._host_layers, self._is_packed = pool, layers, host_layers, is_packed
-        self._watch = CacheWatch(layers + host_layers)
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
     ) -> Transfer:
         """Copies slots from the cache to the pool: of the numbered `layers`, or of all. It returns at once."""
-        self._watch.check()
         return self._pool.send(True, device_indices, host_indices, layers, stream)
 
     def load(
@@ -135,7 +135,6 @@ class HostPool:
 
         Give it a side stream, and call `wait_layer` on the result, to run the model meanwhile.
         """
-        self._watch.check()
         return self._pool.send(False, device_indices, host_indices, layers, stream)
 
     @property
@@ -163,12 +162,16 @@ class HostPool:
             raise ValueError("a packed pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
             self._host_layers = _memory.view_layers(self._pool.memory(), self._pool.places(), self._layers)
+            self._pool.note_views(self._host_layers)
         return list(self._host_layers)
 
     def close(self) -> None:
         """Waits for the GPU and frees the pool. It raises a failure that nobody has asked about."""
-        self._layers, self._host_layers, self._watch = [], [], CacheWatch([])
-        self._pool.close()
+        try:
+            self._pool.close()
+        finally:
+            if self._pool.is_closed:
+                self._layers, self._host_layers = [], []
 
     def __enter__(self) -> HostPool:
         return self

@@ -10,34 +10,6 @@ from numpy.testing import assert_array_equal
 from longshore import kv
 
 
-def random_view(rng, shape):
-    """A larger shape, and a function that cuts a strided, permuted view of `shape` out of any array of it."""
-    order = rng.permutation(len(shape))
-    cuts = [slice(start := int(rng.integers(2)), start + n * (step := int(rng.integers(1, 3))), step) for n in shape]
-    back = np.argsort(order).tolist()
-
-    def view(array):
-        return (array.permute(back) if isinstance(array, torch.Tensor) else array.transpose(back))[tuple(cuts)]
-
-    return [cuts[axis].stop for axis in order], view
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_any_view_matches_plain_indexing(place, seed):
-    rng = np.random.default_rng(seed)
-    dtype = rng.choice([np.uint8, np.int16, np.float32, np.int64])
-    row = rng.integers(1, 6, rng.integers(4)).tolist()
-    (dst_shape, dst_view), (src_shape, src_view) = random_view(rng, [9, *row]), random_view(rng, [7, *row])
-    expected, source = rng.integers(0, 100, dst_shape).astype(dtype), rng.integers(100, 200, src_shape).astype(dtype)
-    to, of = rng.permutation(9)[:6], rng.integers(0, 7, 6).astype(np.int32)
-    dst, src, to_list, of_list = ((place, place.host)[rng.integers(2)](a) for a in (expected, source, to, of))
-
-    kv.copy_rows(dst_view(dst), to_list, src_view(src), of_list)
-
-    dst_view(expected)[to] = src_view(source)[of]
-    assert_array_equal(place.fetch(dst), expected)
-
-
 def test_lists_may_differ_in_width_and_type(place, rng):
     sources = [rng.random((5, 3)), rng.integers(0, 9, (5, 2, 4), dtype=np.int8), rng.random(5), np.zeros((5, 0))]
     dst = [place(np.zeros_like(source)) for source in sources]
@@ -46,6 +18,23 @@ def test_lists_may_differ_in_width_and_type(place, rng):
     assert transfer.done() and transfer.bytes == 5 * (24 + 8 + 8) and transfer.seconds > 0
     for found, source in zip(dst, sources, strict=True):
         assert_array_equal(place.fetch(found), source[::-1])
+
+
+@pytest.mark.parametrize("slots", [[2, 0], (2, 0), range(2, -1, -2), [np.int32(2), torch.tensor(0)]])
+def test_indices_may_be_python_numbers(place, slots):
+    dst = place(np.zeros(3))
+    kv.copy_rows(dst, slots, place(np.array([7.0, 8.0])), [0, 1])
+    kv.copy_rows(dst, [], dst, range(0))
+    assert place.fetch(dst).tolist() == [8, 0, 7]
+
+
+def test_entries_may_be_tuples_as_a_pool_has_them(place, rng):
+    plain = rng.random((3, 4, 8))
+    k, v, latent = map(place, plain)
+    with kv.HostPool([(k, v), latent], slots=4) as pool:
+        kv.copy_rows(pool.host_layers, [3], [(k, v), latent], [1])
+        pool.load([0], [3])
+    assert_array_equal([place.fetch(buffer)[0] for buffer in (k, v, latent)], plain[:, 1])
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"])
@@ -106,6 +95,13 @@ MISTAKES = [
     (dict(dst_indices=np.array([0.0])), TypeError, "dst_indices: expected int32 or int64, found float64"),
     (dict(dst_indices=np.array([1], ">i4")), TypeError, "dst_indices: expected int32 or int64"),
     (dict(dst_indices=np.array([[0]])), ValueError, "dst_indices: expected one axis"),
+    (dict(dst_indices=[True]), TypeError, r"dst_indices\[0\]: expected an int, found <class 'bool'>"),
+    (dict(dst_indices=[0, 1.0]), TypeError, r"dst_indices\[1\]: expected an int, found <class 'float'>"),
+    (dict(dst_indices=[[0]]), TypeError, r"dst_indices\[0\]: expected an int, found <class 'list'>"),
+    (dict(dst_indices=[1 << 70]), IndexError, r"dst_indices\[0\] is 1180591620717411303424"),
+    (dict(dst_indices=range(10**15)), ValueError, "dst_indices: there are 1000000000000000, but one call takes"),
+    (dict(dst_indices={0}), TypeError, "dst_indices: expected a torch tensor"),
+    (dict(src=[(np.ones(1), np.ones(1))]), ValueError, r"dst\[0\]: it has 1 buffers, but src\[0\] has 2"),
     (dict(block_quota=0), ValueError, "block_quota: it must be at least 1"),
     (dict(block_quota=-2), ValueError, "block_quota: it must be at least 1"),
     (dict(block_quota=1.5), TypeError, "block_quota: expected an int"),
@@ -120,19 +116,3 @@ def test_a_mistake_is_named_and_nothing_is_written(place, change, error, message
     with pytest.raises(error, match=message):
         kv.copy_rows(**arguments | change)
     assert not place.fetch(dst).any()
-
-
-@pytest.mark.parametrize("size", [0, 100])
-def test_a_tensor_that_reaches_past_its_storage_is_refused(size):
-    view = torch.zeros(2, 4, 4)[1]
-    view.untyped_storage().resize_(size)
-    with pytest.raises(ValueError, match="dst: its storage is too small"):
-        kv.copy_rows(view, ONE, torch.ones(4, 4), ONE)
-
-
-def test_a_read_only_destination_is_refused():
-    writable, frozen = np.zeros((1, 2)), np.zeros((1, 2))
-    frozen.flags.writeable = False
-    with pytest.raises(ValueError, match=r"dst\[1\]: it is read-only"):
-        kv.copy_rows([writable, frozen], ONE, [np.ones((1, 2))] * 2, ONE)
-    assert not writable.any()

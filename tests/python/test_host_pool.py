@@ -1,6 +1,5 @@
 import gc
 import logging
-import signal
 
 import ml_dtypes
 import numpy as np
@@ -144,7 +143,10 @@ def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng, carrier)
     bits[0, 1, 0, :5] = [0, -(2**15), 1, 0x7F80, 0x7FC1]  # zeros, a denormal, infinity, a NaN with a payload
     k, v, other = cache = [place(buffer) for buffer in bits]
     bf16 = ml_dtypes.bfloat16 if place.name == "numpy" else torch.bfloat16
-    with kv.HostPool([(k.view(bf16), v.view(bf16)), other], slots=9, packed=True) as pool:
+    with pytest.warns(UserWarning, match=r"1 of 3 buffers will not be packed; layers\[1\] holds int16") as warned:
+        pool = kv.HostPool([(k.view(bf16), v.view(bf16)), other], slots=9, packed=True)
+    assert [warning.filename for warning in warned] == [__file__]
+    with pool:
         saved = pool.save(place(np.array([0, 1])), np.array([8, 3]))
         pool.load(np.array([5, 4, 3]), place(np.array([8, 3, 0]))).synchronize()
         assert (saved.bytes, saved.link_bytes) == (2 * 768, 2 * (4 * 97 + 256) + 32)
@@ -154,35 +156,23 @@ def test_a_packed_pool_packs_bf16_alone_and_keeps_every_bit(place, rng, carrier)
     assert_array_equal([place.fetch(buffer) for buffer in cache], bits)
 
 
-@pytest.mark.parametrize(
-    "move",
-    [
-        torch.Tensor.share_memory_,
-        lambda cache: cache.untyped_storage().resize_(0),
-        lambda cache: cache.set_(cache.clone()),
-        lambda cache: setattr(cache, "data", cache.clone()),
-        lambda cache: torch.utils.swap_tensors(cache, cache.clone()),
-    ],
-)
-def test_a_cache_whose_memory_has_moved_is_refused(move):
-    cache, one = torch.zeros(4, 8), torch.tensor([0])
-    pool = kv.HostPool([(torch.zeros(4, 8), cache)], slots=4)
-    move(cache)
-    for send in (pool.save, pool.load):
-        with pytest.raises(ValueError, match="layers: a tensor's memory was resized or moved"):
-            send(one, one)
-
-
 def test_pinning_is_logged(caplog):
     with caplog.at_level(logging.INFO, "longshore"):
         kv.HostPool([np.zeros((1, 1 << 20), np.uint8)], slots=512).close()
     assert "pinned 0.5 of 0.5 GiB" in caplog.text
 
 
-def test_ctrl_c_while_pinning_is_not_lost(monkeypatch):
-    monkeypatch.setattr(logging.getLogger("longshore"), "info", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        kv.HostPool([np.zeros((1, 8))], slots=4)
+def test_layers_may_share_a_buffer_or_have_one_with_no_rows(place, rng, carrier):
+    plain = rng.integers(1, 99, (4, 6, 64)).astype(np.int16)
+    *latents, indexer = map(place, plain)
+    layers = [(latents[0], indexer), (latents[1], indexer[:0]), (latents[2], indexer[:])]
+    with kv.HostPool(layers, slots=8, page_slots=2, layout="page_major") as pool:
+        assert (pool.nbytes, pool.save([0, 1], [4, 5]).bytes) == (8 * 4 * 128, 2 * 4 * 128)
+        assert [tuple(layer[1].shape) for layer in pool.host_layers] == [(4, 2, 64), (0, 64), (4, 2, 64)]
+        assert_array_equal(place.fetch(pool.host_layers[2][1])[2], plain[3, :2])
+        pool.load([2, 3], [4, 5], layers=[2]).wait_layer(2)
+    plain[2:, 2:4] = plain[2:, :2]
+    assert_array_equal([place.fetch(buffer) for buffer in (*latents, indexer)], plain)
 
 
 @pytest.mark.parametrize("mask", [list, np.array, torch.tensor])

@@ -1,20 +1,12 @@
 """An exception that arises inside a dedup call comes out of it as it is."""
 
-import _thread
-from functools import partial
-from operator import methodcaller
-
 import numpy as np
 import pytest
 import torch
+from interrupts import after_ctrl_c
 from test_jagged import EXAMPLE, example
 
 from longshore import _native, jagged
-
-
-def after_ctrl_c(function, *arguments):
-    """Calls `function` with SIGINT pending. No bytecode runs in between, which would handle the signal first."""
-    list(map(methodcaller("__call__"), [_thread.interrupt_main, partial(function, *arguments)]))
 
 
 def test_ctrl_c_is_raised_whatever_the_call_was_about_to_say(place):

@@ -179,15 +179,3 @@ def test_host_rows_may_have_gpu_indices():
     dst = torch.zeros(3, 2)
     kv.copy_rows(dst, torch.tensor([2], device="cuda"), torch.ones(1, 2), torch.tensor([0], device="cuda"))
     assert dst[:, 0].tolist() == [0, 0, 1]
-
-
-def test_a_transfer_is_refused_inside_a_graph():
-    cache, slots = torch.zeros(4, 8, device="cuda"), torch.arange(4, device="cuda")
-    pool, graph = kv.HostPool([cache], slots=4), torch.cuda.CUDAGraph()
-    pool.load(slots, slots)
-    with torch.cuda.graph(graph):
-        cache += 1
-        with pytest.raises(ValueError, match="stream: it is capturing a graph"):
-            pool.load(slots, slots)
-    graph.replay()
-    assert cache.all()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from interrupts import check_that_ctrl_c_ends_every_wait
 
 import longshore
 from longshore import kv
@@ -21,3 +22,16 @@ def test_rocm_tensors_and_streams_are_accepted(device):
     assert host.numpy().tolist() == rows[[1, 2, 0]].tolist()
     with pytest.raises(ValueError, match=f"ordinary host memory, which hip:{device} cannot reach"):
         kv.copy_rows(cache, slots, rows, slots)
+
+
+def test_a_torch_with_no_dlpack_table_is_watched_too():
+    cache = torch.Tensor(np.zeros((4, 8), np.uint8), 0)
+    with kv.HostPool([cache], slots=4) as pool:
+        pool.save([0], [0])
+        cache.resize_(2)
+        with pytest.raises(ValueError, match="its shape, strides or type changed"):
+            pool.save([3], [0])
+
+
+def test_ctrl_c_ends_every_wait():
+    check_that_ctrl_c_ends_every_wait(torch)

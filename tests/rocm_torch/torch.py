@@ -66,6 +66,7 @@ cuda = SimpleNamespace(
     _sleep=_sleep,
 )
 sys.modules["torch._C"] = SimpleNamespace(_cuda_getCurrentRawStream=_current_stream)
+sys.modules["torch.autograd.graph"] = SimpleNamespace(increment_version=lambda tensors: None)
 
 
 class Storage:

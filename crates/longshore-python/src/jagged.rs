@@ -3,38 +3,30 @@
 //! Nothing is held past a call: inputs, their copies and outputs all belong to torch's current stream,
 //! and torch reuses memory only in that stream's order.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use longshore::jagged::internal::{self as raw, Allocate, Argument, UniqueInputs, Verdict, View};
 use longshore::jagged::{Element, Options};
 use longshore::{Device, Error, Stream};
+use longshore_runtime::internal::interrupt;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PySlice, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PySlice, PyTuple};
 
 use crate::array::Array;
+use crate::detach::{call_back, detach};
 use crate::error::OrRaise;
 use crate::number::{count, flag, text};
+use crate::once::name;
 use crate::torch::{self, Torch};
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// As PyO3's `intern!`, but it keeps the GIL. That one lets go of it with a lock held, and a thread that forks just
-/// then leaves the lock held for good in the child.
-macro_rules! name {
-    ($py:expr, $text:literal) => {{
-        static NAME: OnceLock<Py<PyString>> = OnceLock::new();
-        NAME.get_or_init(|| PyString::intern($py, $text).unbind()).bind($py)
-    }};
-}
-
 /// A one-dimensional argument, or a contiguous copy of it.
 struct Input<'py> {
     name: &'static str,
-    object: Object<'py>,
     view: View,
     device: Device,
     array: Array<'py>,
@@ -43,11 +35,11 @@ struct Input<'py> {
 impl<'py> Input<'py> {
     fn new(argument: Argument, object: &Object<'py>) -> PyResult<Self> {
         let name = argument.name;
-        let (mut object, mut array) = (object.clone(), Array::new(&name, object)?);
+        let mut array = Array::new(&name, object)?;
         let element = match (array.is_index, array.item_bytes) {
             (true, 4) => Element::I32,
             (true, _) => Element::I64,
-            _ => match text(&array.dtype)?.trim_start_matches("torch.") {
+            _ => match &*array.dtype_name()? {
                 "float16" => Element::F16,
                 "bfloat16" => Element::Bf16,
                 "float32" => Element::F32,
@@ -61,11 +53,11 @@ impl<'py> Input<'py> {
         };
         argument.check_len(len).or_raise()?;
         if !is_packed(&array) {
-            object = object.call_method0(if torch_of(&object)?.is_some() { "clone" } else { "copy" })?;
-            array = check_made(name, &object, &array.shape, &array.dtype, array.gpu)?;
+            let copy = object.call_method0(if array.is_tensor { "clone" } else { "copy" })?;
+            array = check_made(name, &copy, &array.shape, &array.dtype, array.gpu)?;
         }
         let (view, device) = (View { address: array.address, len, element }, array.gpu.unwrap_or_else(Device::cpu));
-        Ok(Self { name, object, view, device, array })
+        Ok(Self { name, view, device, array })
     }
 
     /// The current stream of the device that this and all `others` are on.
@@ -74,7 +66,7 @@ impl<'py> Input<'py> {
             let message = format!("{}: it is on {}, but {} is on {}", other.name, other.device, self.name, self.device);
             return Err(PyValueError::new_err(message));
         }
-        torch::stream(self.object.py(), self.device, None)
+        torch::stream(self.array.object.py(), self.device, None)
     }
 }
 
@@ -137,7 +129,7 @@ struct Outputs<'a> {
 
 impl<'a> Outputs<'a> {
     fn like(input: &'a Input<'_>) -> PyResult<Self> {
-        let Input { name, object, view, array, .. } = input;
+        let Input { name, view, array: array @ Array { object, .. }, .. } = input;
         let (like, usual) = (object.as_unbound(), (view.element, array.dtype.as_unbound()));
         let torch = torch_of(object)?;
         let is_plain = torch.map_or(Ok(false), |torch| is_plain(torch, object))?;
@@ -185,17 +177,12 @@ fn run<T: Send>(
     like: &Input<'_>,
     operator: impl FnOnce(Allocate) -> longshore::Result<T> + Send,
 ) -> PyResult<(T, Vec<Py<PyAny>>)> {
-    let (mut outputs, mut raised) = (Outputs::like(like)?, None);
-    let result = like.object.py().detach(|| {
-        operator(&mut |element, len| {
-            Python::attach(|py| outputs.add(py, element, len)).map_err(|exception| {
-                raised = Some(exception);
-                // It only stops the operator. The caller gets the exception.
-                Error::OutOfMemory(String::new())
-            })
-        })
-    });
-    raised.map_or_else(|| Ok((result.or_raise()?, outputs.made)), Err)
+    let mut outputs = Outputs::like(like)?;
+    // The error only stops the operator. The caller gets the exception.
+    let mut allocate =
+        |element, len| call_back(|py| outputs.add(py, element, len)).ok_or(Error::OutOfMemory(String::new()));
+    let result = detach(like.array.object.py(), || operator(&mut allocate))?;
+    Ok((result, outputs.made))
 }
 
 /// What a `Deduplicator` keeps between calls.
@@ -208,10 +195,15 @@ struct Workspace {
 
 impl Workspace {
     /// Lends `call` the memory, if `device` needs any.
-    fn lend<T>(&self, device: Device, call: impl FnOnce(Option<&mut raw::Workspace>) -> T) -> T {
+    fn lend<T>(
+        &self,
+        device: Device,
+        call: impl FnOnce(Option<&mut raw::Workspace>) -> longshore::Result<T>,
+    ) -> longshore::Result<T> {
         if device.is_cpu() {
             return call(None);
         }
+        interrupt::until(|| Ok(!self.memory.is_locked()))?;
         let mut memory = self.memory.lock();
         let result = call(Some(&mut memory));
         self.bytes.store(memory.bytes(), Ordering::Relaxed);
@@ -228,7 +220,7 @@ impl Workspace {
         let (stream, tables, ids) =
             (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids, 0)?);
         let mut workspace = raw::Workspace::default();
-        max_ids.py().detach(|| raw::reserve(&stream, &mut workspace, tables, ids)).or_raise()?;
+        detach(max_ids.py(), || raw::reserve(&stream, &mut workspace, tables, ids))?;
         Ok(Self { bytes: workspace.bytes().into(), memory: Mutex::new(workspace) })
     }
 

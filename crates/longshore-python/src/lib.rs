@@ -1,10 +1,12 @@
 //! `longshore._native`. It turns arrays into buffers and errors into exceptions, and decides nothing.
 
 mod array;
+mod detach;
 mod error;
 mod jagged;
 mod kv;
 mod number;
+mod once;
 mod torch;
 
 use std::ffi::OsString;

@@ -1,13 +1,14 @@
 //! Pinned memory that Python's arrays can view.
 
+use std::ops::Deref;
+
 use longshore::Buffer;
 use longshore_runtime::internal::{ONE_PIECE, registered};
 use pyo3::prelude::*;
 
 use super::Object;
-use super::progress::Progress;
 use crate::array::Array;
-use crate::error::OrRaise;
+use crate::detach::{call_back, detach};
 use crate::number::count;
 use crate::torch;
 
@@ -17,9 +18,13 @@ pub fn pinned_zeros(elements: &Object<'_>, like: &Object<'_>, progress: Py<PyAny
     let (py, like) = (like.py(), Array::new(&"like", like)?);
     let bytes = like.item_bytes.saturating_mul(count("shape", elements, 0)?);
     let device = torch::device_for(py, [&like], None)?;
-    let progress = Progress::new(progress);
-    let memory = py.detach(|| registered(device, "shape", bytes, ONE_PIECE, &|ready| progress.report(ready, bytes)));
-    progress.finish(memory.or_raise().map(PinnedMemory::new))
+    let progress = |ready| report(&progress, ready, bytes);
+    detach(py, || registered(device, "shape", bytes, ONE_PIECE, &progress)).map(PinnedMemory::new)
+}
+
+/// Tells a Python callable how far pinning has come.
+pub fn report(progress: &Py<PyAny>, ready: usize, total: usize) {
+    call_back(|py| progress.call1(py, (ready, total)).map(drop));
 }
 
 /// Keeps memory alive for the arrays that view it.
@@ -34,12 +39,26 @@ pub struct PinnedMemory {
 
 impl PinnedMemory {
     pub fn new(buffer: Buffer) -> Self {
-        Self { address: buffer.address(), bytes: buffer.len(), _buffer: DroppedDetached(Some(buffer)) }
+        Self { address: buffer.address(), bytes: buffer.len(), _buffer: DroppedDetached::new(buffer) }
     }
 }
 
 /// Freeing pinned memory waits for the GPU, which other Python threads need not do.
-pub struct DroppedDetached<T: Send>(pub Option<T>);
+pub struct DroppedDetached<T: Send>(Option<T>);
+
+impl<T: Send> DroppedDetached<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for DroppedDetached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only when it is dropped")
+    }
+}
 
 impl<T: Send> Drop for DroppedDetached<T> {
     fn drop(&mut self) {

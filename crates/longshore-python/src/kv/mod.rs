@@ -1,21 +1,22 @@
 //! What `longshore.kv` calls.
 
 mod memory;
+mod open;
 mod pool;
-mod progress;
 mod rows;
+mod slots;
 mod transfer;
 
 use longshore::kv;
-use pyo3::exceptions::{PyIndexError, PyTypeError};
-use pyo3::intern;
+use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use self::rows::{arrays, indices};
+use self::rows::{entries, tensors};
+use self::slots::Slots;
 use self::transfer::Transfer;
-use crate::array::Array;
-use crate::error::OrRaise;
+use crate::detach::detach;
 use crate::number::{count, is_bool};
+use crate::once::name;
 use crate::torch;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -29,10 +30,17 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 fn layer_number(name: &str, object: &Object<'_>) -> PyResult<usize> {
-    if !object.hasattr(intern!(object.py(), "__index__"))? || is_bool(object) {
-        return Err(PyTypeError::new_err(format!("{name}: expected a layer's number, found {object:?}")));
+    let py = object.py();
+    let shown = || object.repr()?.extract::<String>();
+    if !object.hasattr(name!(py, "__index__"))? || is_bool(object)? {
+        return Err(PyTypeError::new_err(format!("{name}: expected a layer's number, found {}", shown()?)));
     }
-    object.extract().map_err(|_| PyIndexError::new_err(format!("{name}: there is no layer {object}")))
+    match object.extract::<usize>() {
+        Err(cause) if cause.is_instance_of::<PyOverflowError>(py) || cause.is_instance_of::<PyTypeError>(py) => {
+            Err(PyIndexError::new_err(format!("{name}: there is no layer {}", shown()?)))
+        }
+        other => other,
+    }
 }
 
 #[pyfunction]
@@ -46,15 +54,20 @@ fn copy_rows<'py>(
 ) -> PyResult<Transfer> {
     let py = dst.py();
     let quota = block_quota.map(|quota| count("block_quota", quota, 1)).transpose()?;
-    let (dst, src) = (arrays("dst", dst)?, arrays("src", src)?);
-    let lists = [Array::new(&"dst_indices", dst_indices)?, Array::new(&"src_indices", src_indices)?];
-    let device = torch::device_for(py, dst.iter().chain(&src).map(|named| &named.array).chain(&lists), stream)?;
+    let (dst, src) = (entries("dst", dst)?, entries("src", src)?);
+    if let Some(n) = dst.iter().zip(&src).position(|(dst, src)| dst.len() != src.len()) {
+        let (ours, theirs) = (dst[n].len(), src[n].len());
+        return Err(PyValueError::new_err(format!("dst[{n}]: it has {ours} buffers, but src[{n}] has {theirs}")));
+    }
+    let [dst, src] = [dst, src].map(|entries| Vec::from_iter(entries.into_iter().flatten()));
+    let lists = [Slots::new("dst_indices", dst_indices)?, Slots::new("src_indices", src_indices)?];
+    let arrays = dst.iter().chain(&src).map(|named| &named.array).chain(lists.iter().filter_map(Slots::array));
+    let device = torch::device_for(py, arrays, stream)?;
     dst.iter().zip(&src).try_for_each(|(dst, src)| dst.check_matches(1, src))?;
-    let dst: Vec<_> = dst.iter().map(|named| named.writable_rows(device)).collect::<PyResult<_>>()?;
-    let src: Vec<_> = src.iter().map(|named| named.rows(device)).collect::<PyResult<_>>()?;
-    let (dst_indices, src_indices) =
-        (indices("dst_indices", &lists[0], device)?, indices("src_indices", &lists[1], device)?);
-    let stream = torch::stream(py, device, stream)?;
-    let transfer = py.detach(|| kv::copy_rows_with_quota(&dst, dst_indices, &src, src_indices, quota, &stream));
-    Ok(Transfer { transfer: transfer.or_raise()?, device })
+    let dst_rows: Vec<_> = dst.iter().map(|named| named.writable_rows(device)).collect::<PyResult<_>>()?;
+    let src_rows: Vec<_> = src.iter().map(|named| named.rows(device)).collect::<PyResult<_>>()?;
+    let (to, from, stream) = (lists[0].indices(device)?, lists[1].indices(device)?, torch::stream(py, device, stream)?);
+    let transfer = detach(py, || kv::copy_rows_with_quota(&dst_rows, to, &src_rows, from, quota, &stream))?;
+    torch::note_written(&tensors(py, &dst)?)?;
+    Ok(Transfer { transfer, device })
 }

@@ -1,20 +1,22 @@
 //! What `longshore.kv.HostPool` wraps.
 
+use std::ffi::CString;
 use std::sync::Arc;
 
 use longshore::Device;
 use longshore::kv::{self, PoolOptions, Rows};
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 
-use super::memory::{DroppedDetached, PinnedMemory};
-use super::progress::Progress;
-use super::rows::{Named, host_rows, indices, nested_arrays};
+use super::memory::{PinnedMemory, report};
+use super::open::OpenPool;
+use super::rows::{Named, host_rows, nested_arrays};
+use super::slots::Slots;
 use super::{Object, Transfer, layer_number};
-use crate::array::Array;
+use crate::detach::{call_back, detach};
 use crate::error::OrRaise;
-use crate::number::{count, flag};
+use crate::number::{count, flag, text};
 use crate::torch;
 
 /// A pool's options, as `longshore.kv` gathers them.
@@ -61,7 +63,7 @@ impl<'py> Cache<'py> {
 #[pyclass(frozen, module = "longshore._native")]
 pub struct HostPool {
     /// `None` once closed. A call under way has a clone, so closing never pulls the pool from under it.
-    pool: Mutex<Option<Arc<kv::HostPool>>>,
+    pool: Mutex<Option<Arc<OpenPool>>>,
     #[pyo3(get)]
     slots: usize,
     #[pyo3(get)]
@@ -79,11 +81,9 @@ impl HostPool {
         choices: Choices<'py>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (py, progress) = (slots.py(), Progress::new(progress));
-        let reporter = Arc::clone(&progress);
-        let options = choices.added_to(PoolOptions::new(count("slots", slots, 1)?))?;
-        let options = options.on_progress(move |ready, total| reporter.report(ready, total));
-        progress.finish(Self::make(py, &Cache::new(py, &layers)?.rows, &options))
+        let (py, options) = (slots.py(), choices.added_to(PoolOptions::new(count("slots", slots, 1)?))?);
+        let options = options.on_progress(move |ready, total| report(&progress, ready, total)).on_warning(warn);
+        Self::make(py, &Cache::new(py, &layers)?, None, &options)
     }
 
     #[staticmethod]
@@ -93,9 +93,9 @@ impl HostPool {
         host_layers: Vec<Object<'py>>,
         choices: Choices<'py>,
     ) -> PyResult<Self> {
-        let cache = Cache::new(py, &layers)?;
-        let host_layers = host_rows(&nested_arrays("host_layers", &host_layers)?, &cache.arrays, cache.device)?;
-        Self::make(py, &cache.rows, &choices.added_to(PoolOptions::over(host_layers))?)
+        let (cache, host_layers) = (Cache::new(py, &layers)?, nested_arrays("host_layers", &host_layers)?);
+        let options = choices.added_to(PoolOptions::over(host_rows(&host_layers, &cache.arrays, cache.device)?))?;
+        Self::make(py, &cache, Some(&host_layers), &options)
     }
 
     #[staticmethod]
@@ -112,20 +112,33 @@ impl HostPool {
         layers: Option<&Object<'py>>,
         stream: Option<&Object<'py>>,
     ) -> PyResult<Transfer> {
-        let (py, pool) = (device_indices.py(), self.open()?);
-        let lists = [Array::new(&"device_indices", device_indices)?, Array::new(&"host_indices", host_indices)?];
-        let device = if pool.device().is_cpu() { torch::device_for(py, &lists, stream)? } else { pool.device() };
-        let (on_device, on_host) =
-            (indices("device_indices", &lists[0], device)?, indices("host_indices", &lists[1], device)?);
-        let layers = chosen_layers(layers, pool.host_layers().len())?;
-        let stream = torch::stream(py, device, stream)?;
+        let (py, open) = (device_indices.py(), self.open()?);
+        let pool = &*open.pool;
+        let lists = [Slots::new("device_indices", device_indices)?, Slots::new("host_indices", host_indices)?];
+        let device = match pool.device() {
+            cpu if cpu.is_cpu() => torch::device_for(py, lists.iter().filter_map(Slots::array), stream)?,
+            gpu => gpu,
+        };
+        let (on_device, on_host, count) =
+            (lists[0].indices(device)?, lists[1].indices(device)?, pool.host_layers().len());
+        let chosen = layers.map(|layers| chosen_layers(layers, count)).transpose()?;
+        let (layers, stream) =
+            (chosen.clone().unwrap_or_else(|| (0..count).collect()), torch::stream(py, device, stream)?);
+        // Last, since reading the arguments may have run any code.
+        open.check(py)?;
         let send = if is_save { kv::HostPool::save_layers } else { kv::HostPool::load_layers };
-        let transfer = py.detach(move || send(&pool, on_device, on_host, layers, &stream));
-        Ok(Transfer { transfer: transfer.or_raise()?, device })
+        let transfer = detach(py, || send(pool, on_device, on_host, layers, &stream))?;
+        open.note_written(py, is_save, chosen.as_deref())?;
+        Ok(Transfer { transfer, device })
+    }
+
+    /// Takes note of the views that were made from `memory` and `places`.
+    fn note_views<'py>(&self, py: Python<'py>, host_layers: Vec<Object<'py>>) -> PyResult<()> {
+        self.open()?.note_host_layers(py, &nested_arrays("host_layers", &host_layers)?)
     }
 
     fn memory(&self) -> PyResult<Option<PinnedMemory>> {
-        Ok(self.open()?.host_layers().iter().flatten().next().map(|rows| PinnedMemory::new(rows.buffer().clone())))
+        Ok(self.open()?.pool.host_layers().iter().flatten().next().map(|rows| PinnedMemory::new(rows.buffer().clone())))
     }
 
     /// Each buffer's offset in the memory, and the lengths and strides of its axes of pages and of slots.
@@ -137,39 +150,56 @@ impl HostPool {
             }
             None => (rows.offset(), vec![rows.slots()], vec![rows.slot_stride()]),
         };
-        Ok(self.open()?.host_layers().iter().flatten().map(place).collect())
+        Ok(self.open()?.pool.host_layers().iter().flatten().map(place).collect())
     }
 
+    #[getter]
+    fn is_closed(&self) -> bool {
+        self.pool.lock().is_none()
+    }
+
+    /// If its wait is interrupted, the pool stays open.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let pool = self.pool.lock().take();
-        py.detach(move || pool.map_or(Ok(()), |pool| pool.synchronize())).or_raise()
+        let Ok(open) = self.open() else { return Ok(()) };
+        let outcome = detach(py, || Ok(open.pool.settle()))?;
+        self.pool.lock().take();
+        outcome.or_raise()
     }
 }
 
 impl HostPool {
-    fn make(py: Python<'_>, layers: &[Vec<Rows>], options: &PoolOptions) -> PyResult<Self> {
-        let pool = py.detach(|| kv::HostPool::new(layers, options)).or_raise()?;
-        let (slots, bytes, block_quota) = (pool.slots(), pool.bytes(), pool.block_quota());
-        Ok(Self { pool: Mutex::new(Some(Arc::new(pool))), slots, bytes, block_quota })
+    fn make<'py>(
+        py: Python<'py>,
+        cache: &Cache<'py>,
+        host_layers: Option<&[Vec<Named<'py>>]>,
+        options: &PoolOptions,
+    ) -> PyResult<Self> {
+        let rows = &cache.rows;
+        let open = OpenPool::new(py, &cache.arrays, host_layers, || detach(py, || kv::HostPool::new(rows, options)))?;
+        let (slots, bytes, block_quota) = (open.pool.slots(), open.pool.bytes(), open.pool.block_quota());
+        Ok(Self { pool: Mutex::new(Some(Arc::new(open))), slots, bytes, block_quota })
     }
 
-    fn open(&self) -> PyResult<Arc<kv::HostPool>> {
+    fn open(&self) -> PyResult<Arc<OpenPool>> {
         self.pool.lock().clone().ok_or_else(|| PyValueError::new_err("the pool is closed"))
     }
 }
 
-impl Drop for HostPool {
-    fn drop(&mut self) {
-        drop(DroppedDetached(self.pool.get_mut().take()));
-    }
+/// At the line that called `longshore.kv`.
+fn warn(message: &str) {
+    call_back(|py| PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 2));
 }
 
-fn chosen_layers(layers: Option<&Object<'_>>, count: usize) -> PyResult<Vec<usize>> {
-    let Some(layers) = layers else { return Ok((0..count).collect()) };
-    let expected =
-        |_| PyTypeError::new_err(format!("layers: expected layers' numbers or None, found {}", layers.get_type()));
+fn chosen_layers(layers: &Object<'_>, count: usize) -> PyResult<Vec<usize>> {
+    let numbers = match layers.try_iter() {
+        Err(cause) if cause.is_instance_of::<PyTypeError>(layers.py()) => {
+            let found = text(&layers.get_type())?;
+            return Err(PyTypeError::new_err(format!("layers: expected layers' numbers or None, found {found}")));
+        }
+        other => other?,
+    };
     let mut chosen = Vec::new();
-    for layer in layers.try_iter().map_err(expected)? {
+    for layer in numbers {
         chosen.push(layer_number("layers", &layer?)?);
         // The pool will refuse this one, so a huge range need not be read to its end.
         if chosen[chosen.len() - 1] >= count {

@@ -1,9 +1,9 @@
-//! Arrays as rows, and as lists of slots.
+//! Arrays as rows.
 
 use std::fmt::Display;
 use std::ops::Range;
 
-use longshore::kv::{Indices, RowLayout, Rows};
+use longshore::kv::{RowLayout, Rows};
 use longshore::{Buffer, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -11,18 +11,21 @@ use pyo3::types::{PyList, PyTuple};
 
 use super::Object;
 use crate::array::{self, Array};
-use crate::error::OrRaise;
 
 /// An array with the name that errors call it.
 pub struct Named<'py> {
-    name: String,
+    pub name: String,
     pub array: Array<'py>,
 }
 
+pub fn is_listed(object: &Object<'_>) -> bool {
+    object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()
+}
+
 /// One array, or each of a list or tuple of them.
-pub fn arrays<'py>(name: &str, object: &Object<'py>) -> PyResult<Vec<Named<'py>>> {
+fn arrays<'py>(name: &str, object: &Object<'py>) -> PyResult<Vec<Named<'py>>> {
     let named = |name: String, object: &Object<'py>| Ok(Named { array: Array::new(&name, object)?, name });
-    if !(object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()) {
+    if !is_listed(object) {
         return Ok(vec![named(name.into(), object)?]);
     }
     object.try_iter()?.enumerate().map(|(n, item)| named(format!("{name}[{n}]"), &item?)).collect()
@@ -31,6 +34,20 @@ pub fn arrays<'py>(name: &str, object: &Object<'py>) -> PyResult<Vec<Named<'py>>
 /// The arrays of each layer.
 pub fn nested_arrays<'py>(name: &str, layers: &[Object<'py>]) -> PyResult<Vec<Vec<Named<'py>>>> {
     layers.iter().enumerate().map(|(n, layer)| arrays(&format!("{name}[{n}]"), layer)).collect()
+}
+
+/// As [`nested_arrays`], or one array by itself.
+pub fn entries<'py>(name: &str, object: &Object<'py>) -> PyResult<Vec<Vec<Named<'py>>>> {
+    if is_listed(object) { nested_arrays(name, &object.extract::<Vec<_>>()?) } else { Ok(vec![arrays(name, object)?]) }
+}
+
+/// Those that are torch's.
+pub fn tensors<'a, 'py: 'a>(
+    py: Python<'py>,
+    arrays: impl IntoIterator<Item = &'a Named<'py>>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let tensors = arrays.into_iter().filter(|named| named.array.is_tensor).map(|named| &named.array.object);
+    PyTuple::new(py, Vec::from_iter(tensors))
 }
 
 impl Named<'_> {
@@ -64,7 +81,13 @@ impl Named<'_> {
     }
 
     fn check_writable(&self) -> PyResult<()> {
-        if self.array.is_writable { Ok(()) } else { Err(self.invalid("it is read-only")) }
+        if !self.array.is_writable {
+            return Err(self.invalid("it is read-only"));
+        }
+        if array::hides_fields(&self.array)? {
+            return Err(self.invalid("the gaps between its fields may hold other data; give each field as an array"));
+        }
+        Ok(())
     }
 
     pub fn writable_rows(&self, device: Device) -> PyResult<Rows> {
@@ -73,14 +96,14 @@ impl Named<'_> {
 
     /// As a pool takes them.
     pub fn cache_rows(&self, device: Device) -> PyResult<Rows> {
-        Ok(self.writable_rows(device)?.holding(&self.array.dtype_name(), &self.array.shape[1..]))
+        Ok(self.writable_rows(device)?.holding(&self.array.dtype_name()?, &self.array.shape[1..]))
     }
 
     /// Its own rows start after `slot_axes`, and those of `src` after one.
     pub fn check_matches(&self, slot_axes: usize, src: &Self) -> PyResult<()> {
         let (ours, theirs) = (&self.array, &src.array);
-        if !ours.dtype.is(&theirs.dtype) && ours.dtype_name() != theirs.dtype_name() {
-            let cause = format!("it holds {}, but {} holds {}", ours.dtype_name(), src.name, theirs.dtype_name());
+        if !ours.dtype.is(&theirs.dtype) && ours.dtype_name()? != theirs.dtype_name()? {
+            let cause = format!("it holds {}, but {} holds {}", ours.dtype_name()?, src.name, theirs.dtype_name()?);
             return Err(PyTypeError::new_err(format!("{}: {cause}", self.name)));
         }
         match (ours.shape.get(slot_axes..), theirs.shape.get(1..)) {
@@ -112,16 +135,4 @@ pub fn host_rows(
         host.rows_in(buffers.next().expect("there is one for each array"), slot_axes)
     };
     host_layers.iter().zip(layers).map(|(hosts, caches)| hosts.iter().zip(caches).map(&mut rows).collect()).collect()
-}
-
-pub fn indices(name: &str, array: &Array<'_>, device: Device) -> PyResult<Indices<'static>> {
-    if !array.is_index {
-        return Err(PyTypeError::new_err(format!("{name}: expected int32 or int64, found {}", array.dtype_name())));
-    }
-    let (&[len], &[stride]) = (&array.shape[..], &array.strides[..]) else {
-        return Err(PyValueError::new_err(format!("{name}: expected one axis, found shape {:?}", array.shape)));
-    };
-    let (buffer, offset) = array.buffer(&name, device)?;
-    let strided = if array.item_bytes == 8 { Indices::strided::<i64> } else { Indices::strided::<i32> };
-    strided(buffer, offset, if len > 1 { stride } else { 0 }, len).or_raise()
 }

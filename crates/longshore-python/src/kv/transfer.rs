@@ -4,6 +4,7 @@ use longshore::{Device, kv};
 use pyo3::prelude::*;
 
 use super::{Object, layer_number};
+use crate::detach::detach;
 use crate::error::OrRaise;
 use crate::torch;
 
@@ -17,6 +18,8 @@ pub struct Transfer {
 #[pymethods]
 impl Transfer {
     /// Makes the stream that is current now wait until `layer` has arrived. The host does not wait.
+    ///
+    /// A stream that is capturing a graph is refused, unless the layer is there already.
     fn wait_layer(&self, layer: &Object<'_>) -> PyResult<()> {
         let stream = torch::stream(layer.py(), self.device, None)?;
         self.transfer.wait_layer(layer_number("layer", layer)?, &stream).or_raise()
@@ -29,7 +32,7 @@ impl Transfer {
 
     /// Waits for the transfer to end, and raises if it has failed.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.transfer.synchronize()).or_raise()
+        detach(py, || self.transfer.synchronize())
     }
 
     /// What takes its rows over the link: "kernel", "copy_engine", "both" or "cpu".

@@ -1,0 +1,33 @@
+//! Work without the GIL that still hears Ctrl-C, and can call back into Python.
+
+use std::cell::RefCell;
+
+use longshore_runtime::internal::interrupt;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+
+thread_local! {
+    /// What a signal's handler or a callback has raised during this thread's call.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// Python runs signal handlers on no other thread, so the others can wait in the driver.
+    static IS_MAIN: bool = rustix::thread::gettid() == rustix::process::getpid();
+}
+
+/// Runs `work` without the GIL. If anything was raised meanwhile, that is its outcome.
+pub fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> longshore::Result<T> + Send) -> PyResult<T> {
+    let is_interrupted = || call_back(|py| py.check_signals()).is_none();
+    // Results are dropped here too, since that may wait for the GPU.
+    py.detach(|| {
+        let result = if IS_MAIN.with(|&is_main| is_main) { interrupt::listening(is_interrupted, work) } else { work() };
+        RAISED.take().map_or_else(|| result.or_raise(), Err)
+    })
+}
+
+/// For [`detach`]'s work, on its own thread. `None` if this call has raised, or an earlier one.
+pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
+    if RAISED.with_borrow(Option::is_some) {
+        return None;
+    }
+    Python::attach(call).map_err(|exception| RAISED.set(Some(exception))).ok()
+}
