@@ -1,5 +1,6 @@
 """Stand-ins for a running model, with an 8B model's shapes, and timing transfers beside them."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -49,7 +50,7 @@ def _layers(weights: list[torch.Tensor], tokens: int) -> Work:
 
 
 class Model:
-    """A step that is replayed as a graph, for about as long as four of the longest transfers."""
+    """A step that is replayed as a graph, for about a tenth of a second."""
 
     NAMES = ("layers", "prefill", "decode")
 
@@ -71,14 +72,14 @@ class Model:
         }
         return {name: makers[name]() for name in names}
 
-    def start(self) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-        """Queues a run, and returns its start and its end."""
+    def start(self, stretch: int = 1) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        """Queues a run of `stretch` times the usual length, and returns its start and its end."""
         start = event()
-        for _ in range(self._replays):
+        for _ in range(self._replays * stretch):
             self._graph.replay()
         return start, event()
 
-    def run(self, transfer: Work | None) -> tuple[float, float]:
+    def run(self, transfer: Work | None, stretch: int = 1) -> tuple[float, float]:
         """The model's seconds while `transfer` is repeated without a pause on another stream, and one transfer's."""
         torch.cuda.synchronize()
         time.sleep(self._rest_seconds)
@@ -93,7 +94,7 @@ class Model:
             for _ in range(3):
                 queue_one()
             ends[0].synchronize()
-        start, end = self.start()
+        start, end = self.start(stretch)
         while transfer and not end.query():
             queue_one()
             ends[-3].synchronize()
@@ -107,12 +108,17 @@ class Model:
     ) -> tuple[float, dict[str, Beside]]:
         """The link's rate, and each rival's medians. The link is timed just before and after each run."""
         links, results = [], {name: [] for name in rivals}
+        # A run must hold a few whole transfers. A longer one heats the card more, so it has its own time alone.
+        usual = self.run(None)[0]
+        stretches = {name: math.ceil(3.5 * stream_seconds(transfer) / usual) for name, transfer in rivals.items()}
         for _ in range(rounds):
-            alone = self.run(None)[0]
+            alone = {stretch: self.run(None, stretch)[0] for stretch in set(stretches.values())}
             links.append(Link.BYTES / stream_seconds(link))
             for name, transfer in rivals.items():
-                seconds, each = self.run(transfer)
+                seconds, each = self.run(transfer, stretches[name])
                 links.append(Link.BYTES / stream_seconds(link))
-                results[name].append(Beside(size / each / statistics.mean(links[-2:]), seconds / alone))
+                results[name].append(
+                    Beside(size / each / statistics.mean(links[-2:]), seconds / alone[stretches[name]])
+                )
         medians = {name: Beside(*map(statistics.median, zip(*runs, strict=True))) for name, runs in results.items()}
         return statistics.median(links), medians

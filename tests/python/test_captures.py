@@ -13,9 +13,9 @@ pytestmark = pytest.mark.gpu
 
 
 @contextlib.contextmanager
-def a_capture_that_must_stay_whole():
+def a_capture_that_must_stay_whole(mode="global"):
     count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode=mode):
         count += 1
         yield
         count += 1
@@ -46,15 +46,14 @@ def test_objects_may_be_made_closed_and_dropped(on_another_thread):
         other.submit(tidy).result() if on_another_thread else tidy()
 
 
-def test_a_dedup_on_another_stream_may_grow_its_workspace():
-    small, large, side = batch(8), batch(1 << 20), torch.cuda.Stream()
-    deduplicator = jagged.Deduplicator(*small[:2], 8)
-    with torch.cuda.stream(side):
-        # torch itself may not allocate beside a capture, so its cache must have the outputs' memory.
-        jagged.unique_indices(*large)
+def test_a_dedup_on_another_thread_may_grow_its_workspace():
+    large, side = batch(1 << 20), torch.cuda.Stream()
+    deduplicator = jagged.Deduplicator(*large[:2], 8)
     before = deduplicator.workspace_bytes
-    with a_capture_that_must_stay_whole(), torch.cuda.stream(side):
-        unique = deduplicator.unique_indices(*large[2:])[2]
+    # The stricter mode would forbid torch to allocate the outputs.
+    with ThreadPoolExecutor(1) as other, a_capture_that_must_stay_whole("thread_local"):
+        unique = other.submit(deduplicator.unique_indices, *large[2:], stream=side).result()[2]
+    side.synchronize()
     assert deduplicator.workspace_bytes > before and torch.equal(unique, large[3])
 
 

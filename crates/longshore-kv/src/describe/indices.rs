@@ -1,6 +1,7 @@
 //! Lists of slots, wherever they live.
 
-use longshore_runtime::internal::{before_host_reads, racy, vectors};
+use longshore_runtime::internal::vectors::{self, Refused};
+use longshore_runtime::internal::{before_host_reads, racy};
 use longshore_runtime::{Buffer, Coherence, Error, MemoryKind, Result, Stream};
 
 use crate::error::{ListName, TransferError};
@@ -53,7 +54,7 @@ impl Spacing {
 
     /// # Safety
     /// Every index is a `T` in memory that can be read from `start`.
-    unsafe fn read<T: Index>(&self, start: u64) -> Result<Vec<T>> {
+    unsafe fn read<T: Index>(&self, start: u64) -> Result<Vec<T>, Refused> {
         let (first, mut indices) = (start + self.offset as u64, vectors::zeros::<T>(self.len)?);
         if self.stride == self.width as isize && self.len > 0 {
             // SAFETY: the caller vouches for the source, and the vector is as long.
@@ -205,11 +206,14 @@ impl Indices<'_> {
         };
         // SAFETY: the spacing was checked against this memory when `self` was made.
         let indices = unsafe {
-            match self.spacing.width {
-                8 => self.spacing.read::<i64>(start as u64)?,
-                _ => vectors::collect(self.spacing.read::<i32>(start as u64)?.into_iter().map(i64::from))?,
+            let widen = |narrow: Vec<i32>| vectors::collect(narrow.into_iter().map(i64::from));
+            if self.spacing.width == 8 {
+                self.spacing.read(start as u64)
+            } else {
+                self.spacing.read(start as u64).and_then(widen)
             }
         };
+        let indices = indices.map_err(|cause| Error::OutOfMemory(format!("{name}: {}", Error::from(cause))))?;
         match indices.iter().position(|&index| index as u64 >= slots) {
             Some(position) => {
                 Err(TransferError::BadIndex { list: name, position, index: indices[position], slots }.into())
