@@ -21,13 +21,12 @@ def pages(slots: int, count: int) -> torch.Tensor:
 def transfer(tokens: int, layers: int, slots: int) -> dict[str, str]:
     cache = torch.randint(0, 256, (layers, 2, tokens, ROW_BYTES), dtype=torch.uint8, device="cuda")
     original, start = cache.clone(), time.perf_counter()
-    with kv.HostPool([tuple(layer) for layer in cache], slots, PAGE) as pool:
+    with kv.HostPool([tuple(layer) for layer in cache], slots, PAGE, "page_major") as pool:
         made = time.perf_counter() - start
         device, host = pages(tokens, tokens).cuda(), pages(slots, tokens)
-        on_gpu = host.cuda()
         pool.save(device, host)
         cache.zero_()
-        seconds = in_turns({"load": lambda: pool.load(device, on_gpu), "save": lambda: pool.save(device, host)}, 3)
+        seconds = in_turns({"load": lambda: pool.load(device, host), "save": lambda: pool.save(device, host)}, 3)
     if not torch.equal(cache, original):
         raise SystemExit("wrong bytes")
     size = f"{slots * layers * 2 * ROW_BYTES / 2**30:.1f}"
