@@ -47,7 +47,8 @@ class HostPool:
 
     Args:
         layers: The engine's cache. One entry a layer: an array, or a tuple of arrays such as (K, V).
-            One with no rows is skipped. One that several layers share is kept once, and moves with any of them.
+            One with no rows is skipped. One that several layers have beside arrays of their own is kept
+            once, and moves with any of them.
         slots: How many slots the pool holds. They start as zeros.
         page_slots: How many slots usually come as one aligned run, a page. Any indices are valid.
         layout: "page_major" keeps each layer's rows of a page together, so that the copy engine can carry

@@ -10,10 +10,18 @@ import pytest
 
 from longshore import jagged, kv
 
+STALL_CYCLES = 3_000_000_000  # more than a second
+
 
 def after_ctrl_c(function, *arguments):
     """Calls `function` with SIGINT pending. No bytecode runs in between, which would handle the signal first."""
     list(map(methodcaller("__call__"), [_thread.interrupt_main, partial(function, *arguments)]))
+
+
+def interrupt(wait):
+    threading.Timer(0.1, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        wait()
 
 
 def check_that_ctrl_c_ends_every_wait(torch):
@@ -27,20 +35,19 @@ def check_that_ctrl_c_ends_every_wait(torch):
             lambda: pool.save(one, [0]).synchronize(),
             lambda: kv.copy_rows(on_host, one, on_host, [0]),
             lambda: jagged.unique_indices(*batch),
-            pool.close,
         ]
-        for wait in waits[:-1]:
-            wait()
         for wait in waits:
-            torch.cuda._sleep(3_000_000_000)
+            wait()
+            torch.cuda._sleep(STALL_CYCLES)
             behind = pool.save(one, [1])
-            threading.Timer(0.1, _thread.interrupt_main).start()
-            with pytest.raises(KeyboardInterrupt):
-                wait()
+            interrupt(wait)
             # The stand-in's outputs wait for the stream as they are made, which is none of our doing.
             assert not behind.done() or (wait is waits[2] and torch.version.hip)
             behind.synchronize()
 
+        # It waits for work that is not ours too. Had it not heard in time, the pool would be closed.
+        torch.cuda._sleep(STALL_CYCLES)
+        interrupt(pool.close)
         pool.load([0], [1])
         pool.close()
         assert cache.cpu().numpy().tolist() == [[2], [2]]

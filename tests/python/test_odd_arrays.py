@@ -143,12 +143,24 @@ def test_a_tensor_that_reaches_past_its_storage_is_refused(size):
         kv.copy_rows(view, [0], torch.ones(4, 4), [0])
 
 
-def test_a_numpy_view_whose_memory_is_gone_is_refused():
-    whole = np.zeros((8, 4))
-    view = whole[4:]
-    whole.resize((2, 4), refcheck=False)
+@pytest.mark.parametrize("cut", [lambda a: a[4:], np.lib.stride_tricks.as_strided, lambda a: np.frombuffer(a.data)])
+def test_a_numpy_view_whose_memory_is_gone_is_refused(cut):
+    whole = np.zeros(64)
+    view = cut(whole)
+    pool = kv.HostPool([view], slots=1)
+    whole.resize(2, refcheck=False)
+    with pytest.raises(ValueError, match="make a new pool"):
+        pool.load([9], [0])
     with pytest.raises(ValueError, match="dst: it lies outside the array that it is a view of"):
-        kv.copy_rows(view, [0], np.ones((4, 4)), [0])
+        kv.copy_rows(view, [9], np.ones(4), [0])
+
+
+def test_a_tensor_that_has_become_its_conjugate_is_refused():
+    cache = torch.zeros(4, dtype=torch.complex64)
+    pool = kv.HostPool([cache], slots=1)
+    cache.data = cache.conj()
+    with pytest.raises(ValueError, match="make a new pool"):
+        pool.save([0], [0])
 
 
 def test_a_read_only_destination_is_refused():
@@ -161,21 +173,22 @@ def test_a_read_only_destination_is_refused():
 
 @pytest.mark.parametrize("align", [False, True])
 @pytest.mark.parametrize("fields", [["x", "z"], ["z", "x"], ["x"]])
-def test_a_view_of_some_fields_is_not_written(align, fields):
+def test_the_fields_in_a_views_gaps_are_never_written(align, fields):
     dtype = np.dtype([("x", "u1"), ("y", "u1"), ("z", "u2")], align=align)
-    dst, src = np.zeros(2, dtype), np.ones(2, dtype)
-    for use in (lambda: kv.copy_rows(dst[fields], [0], src[fields], [0]), lambda: kv.HostPool([dst[fields]], 2)):
-        with pytest.raises(ValueError, match="the gaps between its fields may hold other data"):
-            use()
-    kv.copy_rows([dst[name] for name in fields], [0], [src[name] for name in fields], [0])
-    assert dst.tolist() == [(1, 0, "z" in fields), (0, 0, 0)]
+    for dst in np.zeros(2, dtype), np.zeros(8, np.uint8).view(dtype):
+        kv.copy_rows(dst[fields], [0], np.ones(2, dtype)[fields], [0])
+        assert dst.tolist() == [(1, 0, "z" in fields), (0, 0, 0)]
+    with pytest.raises(ValueError, match="the gaps between its fields may hold other data"):
+        kv.HostPool([np.zeros(2, dtype)[fields]], 2)
 
 
 def test_gaps_that_hold_nothing_do_no_harm():
     aligned, spaced = np.dtype("u1,u4", align=True), np.dtype(dict(names=["x"], formats=["u1"], itemsize=3))
-    dst = [np.zeros(2, aligned), np.zeros(16, np.uint8).view(aligned), np.zeros(4, spaced)[::2]]
-    kv.copy_rows(dst, [1], [np.ones(1, array.dtype) for array in dst], [0])
-    assert [array[1].item() for array in dst] == [(1, 1), (1, 1), (1,)]
+    cache = [np.zeros(2, aligned), np.zeros(16, np.uint8).view(aligned), np.zeros(4, spaced)[::2]]
+    with kv.HostPool(cache, 1) as pool:
+        kv.copy_rows(pool.host_layers, [0], [np.ones(1, array.dtype) for array in cache], [0])
+        pool.load([1], [0])
+    assert [array[1].item() for array in cache] == [(1, 1), (1, 1), (1,)]
 
 
 def test_autograd_hears_of_each_write_and_of_no_other():

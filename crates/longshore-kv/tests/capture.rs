@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{LAYOUTS, Rig};
+use common::{LAYOUTS, Rig, on_gpu};
 use fastrand::Rng;
 use longshore_kv::PoolOptions;
 use longshore_runtime::Stream;
@@ -17,13 +17,14 @@ fn pools_are_made_used_and_dropped_beside_a_capture() {
             let options = PoolOptions::new(8).layout(LAYOUTS[2]).page_slots(4);
             let mut rig = Rig::new(stream, &[vec![1 << 18], vec![1 << 18]], 8, &options, random);
             let slots = [0, 1, 2, 3];
-            rig.pool.save(&slots, &slots, &rig.stream).unwrap();
+            // With the cache's indices on the GPU, it goes through staging memory.
+            rig.pool.save(on_gpu(&rig.stream, &slots), &slots, &rig.stream).unwrap();
             rig.expect_save(&slots, &slots, 0..2);
             rig
         };
-        let earlier = [captured.clone(), Stream::new(gpu).unwrap()].map(&mut used);
+        let earlier = [Stream::new(gpu).unwrap(), captured.clone()].map(&mut used);
         Graph::capture(&captured, || {
-            drop(earlier);
+            earlier.into_iter().for_each(|rig| rig.pool.settle().unwrap());
             let rig = used(Stream::new(gpu).unwrap());
             rig.check(());
             let load = rig.pool.load(&[4], &[0], &rig.stream).unwrap();

@@ -22,8 +22,9 @@ fn a_buffer_moves_once_with_any_layer_that_has_it() {
         let (stream, random) = (Stream::new(device).unwrap(), &mut Rng::with_seed(seed));
         let mut buffers =
             [128, 256, 20, 384, 128].map(|width| Shadowed::dense(&stream, Memory::Device, SLOTS, width, random));
-        // Numbers past the last buffer stand for one with no rows.
-        let layers = Vec::from_iter((0..5).map(|layer| [layer, random.usize(..7), random.usize(..7)]));
+        // The number past the last buffer stands for one with no rows.
+        let mut earlier = |layer: usize| if random.bool() { random.usize(..=layer) } else { 5 };
+        let layers = Vec::from_iter((0..5).map(|layer| [earlier(layer), layer, earlier(layer)]));
         let rows = |n: usize| buffers.get(n).map_or(no_rows(device), |buffer| buffer.rows.clone().holding_bf16());
         let options = PoolOptions::new(SLOTS).layout(LAYOUTS[random.usize(..3)]).page_slots(2).packed(random.bool());
         let cache = Vec::from_iter(layers.iter().map(|layer| layer.map(rows)));
@@ -51,18 +52,32 @@ fn a_buffer_moves_once_with_any_layer_that_has_it() {
 #[test]
 fn a_pool_keeps_a_shared_buffer_once_unless_the_caller_has_two_places_for_it() {
     let (cpu, stream) = (Device::cpu(), Stream::new(Device::cpu()).unwrap());
-    let [cache, first, second] = [(); 3].map(|()| Rows::dense(cpu.allocate(4 * 256).unwrap(), 256).unwrap());
-    let layers = [[cache.clone(), no_rows(cpu)], [cache, no_rows(cpu)]];
+    let [shared, own, first, second] = [(); 4].map(|()| Rows::dense(cpu.allocate(4 * 256).unwrap(), 256).unwrap());
+    let layers = [[shared.clone(), no_rows(cpu)], [shared.clone(), own]];
     let pool = HostPool::new(&layers, &PoolOptions::new(10)).unwrap();
     let places = pool.host_layers().iter().flatten().map(|rows| (rows.slots(), rows.offset()));
-    assert_eq!((pool.bytes(), Vec::from_iter(places)), (2560, vec![(10, 0), (0, 0), (10, 0), (0, 0)]));
-    assert_eq!(HostPool::slots_for(&layers, 2560, &PoolOptions::new(0)), Ok(10));
+    assert_eq!((pool.bytes(), Vec::from_iter(places)), (5120, vec![(10, 0), (0, 0), (10, 0), (10, 256)]));
+    assert_eq!(HostPool::slots_for(&layers, 5120, &PoolOptions::new(0)), Ok(10));
 
     for (other, bytes) in [(first.clone(), 256), (second, 512)] {
-        let host_layers = vec![vec![first.clone(), no_rows(cpu)], vec![other, no_rows(cpu)]];
+        let host_layers = vec![vec![first.clone(), no_rows(cpu)], vec![other]];
+        let layers = [vec![shared.clone(), no_rows(cpu)], vec![shared.clone()]];
         let pool = HostPool::new(&layers, &PoolOptions::over(host_layers)).unwrap();
         assert_eq!((pool.slots(), pool.save(&[0], &[3], &stream).unwrap().bytes()), (4, bytes));
     }
+}
+
+#[test]
+fn one_buffer_can_hold_each_layer_in_turn() {
+    let stream = Stream::new(Device::cpu()).unwrap();
+    let scratch = Device::cpu().allocate(4).unwrap();
+    let pool = HostPool::new(&vec![[Rows::dense(scratch.clone(), 4).unwrap()]; 3], &PoolOptions::new(1)).unwrap();
+    for layer in 0..3 {
+        stream.fill(&scratch, layer as u8 + 1).unwrap();
+        pool.save_layers(&[0], &[0], [layer], &stream).unwrap();
+    }
+    pool.load_layers(&[0], &[0], [1], &stream).unwrap();
+    assert_eq!(stream.read::<u8>(&scratch).unwrap(), [2; 4]);
 }
 
 #[test]

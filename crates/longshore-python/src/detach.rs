@@ -10,6 +10,8 @@ use crate::error::OrRaise;
 thread_local! {
     /// What a signal's handler or a callback has raised during this thread's call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// What was dropped during this thread's call, or `None` outside one.
+    static DROPPED: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) };
     /// Python runs signal handlers on no other thread, so the others can wait in the driver.
     static IS_MAIN: bool = rustix::thread::gettid() == rustix::process::getpid();
 }
@@ -18,7 +20,7 @@ thread_local! {
 pub fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> longshore::Result<T> + Send) -> PyResult<T> {
     let is_interrupted = || call_back(|py| py.check_signals()).is_none();
     // Results are dropped here too, since that may wait for the GPU.
-    py.detach(|| {
+    quietly(py, || {
         let result = if IS_MAIN.with(|&is_main| is_main) { interrupt::listening(is_interrupted, work) } else { work() };
         RAISED.take().map_or_else(|| result.or_raise(), Err)
     })
@@ -30,4 +32,21 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
         return None;
     }
     Python::attach(call).map_err(|exception| RAISED.set(Some(exception))).ok()
+}
+
+/// As [`detach`], for work that neither calls back nor hears Ctrl-C.
+pub fn quietly<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+    let outer = DROPPED.replace(Some(Vec::new()));
+    let result = py.detach(work);
+    drop(DROPPED.replace(outer));
+    result
+}
+
+/// Python objects that may be dropped without the GIL. PyO3 would take a lock for that, which a fork could leave held.
+pub struct Owners(pub Vec<Py<PyAny>>);
+
+impl Drop for Owners {
+    fn drop(&mut self) {
+        let _ = DROPPED.try_with(|dropped| dropped.borrow_mut().as_mut().map(|dropped| dropped.append(&mut self.0)));
+    }
 }

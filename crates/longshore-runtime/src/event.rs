@@ -93,7 +93,7 @@ impl Event {
     pub fn is_complete(&self) -> Result<bool> {
         self.check_not_captured()?;
         let Some(raw) = self.pending() else { return Ok(true) };
-        if self.0.stream.forbids_questions(self.0.device) {
+        if self.is_out_of_reach() {
             return Ok(false);
         }
         // SAFETY: `self` keeps the event alive.
@@ -150,6 +150,12 @@ impl Event {
         }
     }
 
+    /// Whether nothing can wait for it just now, because of a graph capture on its stream.
+    #[doc(hidden)]
+    pub fn is_out_of_reach(&self) -> bool {
+        self.pending().is_some() && self.0.stream.forbids_questions(self.0.device)
+    }
+
     pub(crate) fn is_captured(&self) -> bool {
         self.0.captured
     }
@@ -164,7 +170,7 @@ impl Event {
 
     fn check_can_wait(&self) -> Result<()> {
         self.check_not_captured()?;
-        if self.pending().is_some() && self.0.stream.forbids_questions(self.0.device) {
+        if self.is_out_of_reach() {
             return Err(Error::invalid(
                 "event",
                 "its stream is capturing a graph, and HIP cannot wait for it meanwhile",

@@ -52,3 +52,11 @@ pub fn synchronize(stream: &Stream) -> Result<()> {
     until(|| stream.is_idle())?;
     stream.synchronize()
 }
+
+/// For a wait that has no question to go with it. A thread that is [`listening`] leaves it to another, for good if
+/// it is interrupted.
+pub(crate) fn aside(wait: impl FnOnce() -> Result<()> + Copy + Send + 'static) -> Result<()> {
+    let Some(Ok(thread)) = IS_INTERRUPTED.get().map(|_| std::thread::Builder::new().spawn(wait)) else { return wait() };
+    until(|| Ok(thread.is_finished()))?;
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

@@ -63,7 +63,7 @@ pub mod internal {
     pub use crate::parallel::parallel;
     pub use crate::platform::running_platforms;
     pub use crate::release::before_host_reads;
-    pub use crate::retire::{release_all, release_finished};
+    pub use crate::retire::{release_finished, settle};
     pub use crate::settings::setting;
 
     pub mod interrupt {

@@ -13,7 +13,7 @@ use longshore_driver::{Driver, RawStream};
 use parking_lot::Mutex;
 
 use crate::fork::check_not_forked;
-use crate::{Coherence, Device, Event, Result};
+use crate::{Coherence, Device, Event, Result, interrupt};
 
 type Things = Box<dyn Send>;
 type Queue = VecDeque<(Event, Things)>;
@@ -57,17 +57,23 @@ pub fn release_finished(device: Device) {
     MUST_NOT_WAIT.set(before);
 }
 
-/// Waits for all the work that holds anything, and drops that.
-pub fn release_all(device: Device) -> Result<()> {
-    if device.is_cpu() {
-        return Ok(());
+/// As [`Device::synchronize`], but it spoils no graph capture, and can be interrupted.
+pub fn settle(device: Device) -> Result<()> {
+    if !device.is_cpu() {
+        interrupt::aside(move || device.call_beside_capture(wait_for_kernels))?;
+        release_finished(device);
+        free_deferred(device);
     }
-    check_not_forked()?;
-    let last_of = |(_, queue): &(RawStream, Queue)| Some(queue.back()?.0.clone());
-    let ends: Vec<_> = device.0.holds.queues.lock().iter().filter_map(last_of).collect();
-    ends.iter().map(Event::synchronize_or_interrupt).fold(Ok(()), Result::and)?;
-    free_deferred(device);
     Ok(())
+}
+
+/// Frees a byte that is allocated for it. The device is current.
+fn wait_for_kernels(driver: &dyn Driver) -> longshore_driver::Result<()> {
+    // SAFETY: nothing else knows of the byte.
+    unsafe {
+        let pinned = |_| driver.allocate_pinned(1, Coherence::Coherent).and_then(|byte| driver.free_pinned(byte));
+        driver.allocate(1).map_or_else(pinned, |byte| driver.free(byte))
+    }
 }
 
 /// Runs `free`, in which the driver itself first waits for `device`, as it does for memory that it allocated. Inside a
@@ -88,18 +94,11 @@ pub(crate) fn free_memory(device: Device, free: impl FnOnce(&dyn Driver) + Send 
     }
 }
 
-/// As [`free_memory`], for what a driver may free at once. Freeing a byte that is allocated for it is the wait.
+/// As [`free_memory`], for what a driver may free at once.
 pub(crate) fn free_when_idle(device: Device, free: impl FnOnce(&dyn Driver) + Send + 'static) {
-    free_memory(device, move |driver| {
-        // SAFETY: the device is current, and nothing else knows of the byte.
-        let waited = unsafe {
-            let pinned = |_| driver.allocate_pinned(1, Coherence::Coherent).and_then(|byte| driver.free_pinned(byte));
-            driver.allocate(1).map_or_else(pinned, |byte| driver.free(byte))
-        };
-        match waited {
-            Ok(()) => free(driver),
-            Err(_) => device.0.holds.deferred.lock().push(Box::new(move || free_when_idle(device, free))),
-        }
+    free_memory(device, move |driver| match wait_for_kernels(driver) {
+        Ok(()) => free(driver),
+        Err(_) => device.0.holds.deferred.lock().push(Box::new(move || free_when_idle(device, free))),
     });
 }
 

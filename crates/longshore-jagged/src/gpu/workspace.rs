@@ -47,7 +47,11 @@ impl Workspace {
     /// Runs `call` with one of the device's workspaces. There are as many as calls have overlapped.
     pub(crate) fn borrow<T>(stream: &Stream, call: impl FnOnce(&mut Self) -> T) -> T {
         let idle = state::<Mutex<Vec<Self>>>(stream.device());
-        let mut workspace = idle.lock().pop().unwrap_or_default();
+        let mut workspace = {
+            let mut idle = idle.lock();
+            let usable = idle.iter().rposition(|idle| !idle.last_use.as_ref().is_some_and(Event::is_out_of_reach));
+            usable.map(|n| idle.remove(n)).unwrap_or_default()
+        };
         let result = call(&mut workspace);
         idle.lock().push(workspace);
         result

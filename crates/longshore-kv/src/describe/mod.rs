@@ -15,3 +15,6 @@ pub use rows::{RowLayout, Rows};
 pub(crate) use sides::{Direction, Sides};
 pub(crate) use strand::{Place, Strand, strands};
 pub(crate) use strip::Strip;
+
+/// The size of a GPU's reads over the link. Reads that straddle two cost far more.
+pub(crate) const LINE_BYTES: u64 = 256;

@@ -39,7 +39,7 @@ pub(crate) struct Spot {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Copy {
+pub(crate) struct LinkCopy {
     pub spots: Sides<Spot>,
     pub width: u64,
     pub rows: u64,
@@ -53,19 +53,19 @@ impl Plan {
         costs: CopyCosts,
         burst: &Burst,
         slots: Sides<Option<&[i64]>>,
-    ) -> Result<Vec<Copy>, Refused> {
+    ) -> Result<Vec<LinkCopy>, Refused> {
         let (direction, chunk, mut copies) = (geometry.direction, &burst.chunk, Vec::new());
         let slots = slots.map(|list| list.map_or(&[][..], |list| &list[burst.positions.clone()]));
         let (host, cache) = (direction.host(slots), direction.cache(slots));
         let mut add = |host: Spot, gpu: Spot, width: u64, rows: u64| {
             let spots = direction.sides(host, gpu);
             if host.pitch == width && gpu.pitch == width {
-                vectors::push(&mut copies, Copy { spots, width: rows * width, rows: 1 })
+                vectors::push(&mut copies, LinkCopy { spots, width: rows * width, rows: 1 })
             } else if chunk.layout.is_some() && CopyCosts::strided(rows) < rows * costs.plain {
-                vectors::push(&mut copies, Copy { spots, width, rows })
+                vectors::push(&mut copies, LinkCopy { spots, width, rows })
             } else {
                 let row = |n: u64| spots.map(|spot| Spot { address: spot.address + n * spot.pitch, ..spot });
-                (0..rows).try_for_each(|n| vectors::push(&mut copies, Copy { spots: row(n), width, rows: 1 }))
+                (0..rows).try_for_each(|n| vectors::push(&mut copies, LinkCopy { spots: row(n), width, rows: 1 }))
             }
         };
 

@@ -17,7 +17,7 @@ mod tests;
 
 use std::ops::Range;
 
-pub(crate) use copies::{Copy, CopyCosts, Spot};
+pub(crate) use copies::{CopyCosts, LinkCopy, Spot};
 pub(crate) use geometry::{Geometry, PairGeometry};
 pub use policy::Carrier;
 pub(crate) use policy::{Grid, Policy};
@@ -171,7 +171,7 @@ impl Plan {
 
     /// It is the last copy where gathers come before them, and else the first.
     fn mark_inline_copy(&mut self) {
-        let gathers = matches!(self.steps.first(), Some(Step::Gather(_)));
+        let gathers = self.steps.iter().any(|step| matches!(step, Step::Gather(_)));
         let mut marks = self.steps.iter_mut().filter_map(|step| match step {
             Step::Copy(burst) => Some(&mut burst.inline),
             _ => None,

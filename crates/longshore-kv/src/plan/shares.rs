@@ -40,18 +40,7 @@ pub(super) fn divide(
     let direction = geometry.direction;
     let host = direction.host(request.slots)?;
     let pairs: Vec<_> = groups.iter().map(|layers| geometry.pairs_of(layers)).filter(|own| !own.is_empty()).collect();
-    let staged = |view: &Option<View>| Staged::new(geometry, view.as_ref()?, &pairs, host.len(), policy);
-    let (mut by_page, mut by_slot, mut rest) = (staged(&geometry.by_page), staged(&geometry.by_slot), Vec::new());
-    for run in runs(host.len(), |n| host[n - 1] + 1 == host[n]) {
-        let pages = by_page.as_mut().and_then(|by_page| by_page.offer(host[run.start], run.clone()));
-        let ends = pages.map_or([run.clone(), 0..0], |pages| [run.start..pages.start, pages.end..run.end]);
-        for end in ends.into_iter().filter(|end| !end.is_empty()) {
-            if by_slot.as_mut().and_then(|by_slot| by_slot.offer(host[end.start], end.clone())).is_none() {
-                vectors::push(&mut rest, end).ok()?;
-            }
-        }
-    }
-    let staged: Vec<_> = [by_page, by_slot].into_iter().flatten().filter(|staged| !staged.runs.is_empty()).collect();
+    let (staged, rest) = sort_runs(geometry, policy, host, &pairs)?;
 
     // Going straight spares the kernel, and the model a thirtieth of its speed. That is worth some more copies,
     // each of which takes the link about half as long as the shortest copy that pays.
@@ -76,7 +65,7 @@ pub(super) fn divide(
         order.extend(runs.into_iter().flatten().map(|position| position as u32));
         shares.extend((order.len() > start).then_some(Share { positions: start..order.len(), way }));
     };
-    for Staged { layouts, mut runs, cost, .. } in staged {
+    for StagedRuns { layouts, mut runs, cost, .. } in staged {
         // A model evicts the GPU's translations of host addresses. Short copies need their neighbours' too.
         if cost > bytes / 4 {
             runs.sort_unstable_by_key(|run| host[run.start]);
@@ -89,8 +78,30 @@ pub(super) fn divide(
     Some(shares)
 }
 
+/// Cuts the host's slots into runs, and offers each to staging memory: its whole pages first, and then its ends.
+/// Returns those that were taken, and the positions of the rest.
+fn sort_runs(
+    geometry: &Geometry,
+    policy: Policy,
+    host: &[i64],
+    pairs: &[Range<usize>],
+) -> Option<(Vec<StagedRuns>, Vec<Range<usize>>)> {
+    let staged = |view: &Option<View>| StagedRuns::new(geometry, view.as_ref()?, pairs, host.len(), policy);
+    let (mut by_page, mut by_slot, mut rest) = (staged(&geometry.by_page), staged(&geometry.by_slot), Vec::new());
+    for run in runs(host.len(), |n| host[n - 1] + 1 == host[n]) {
+        let pages = by_page.as_mut().and_then(|by_page| by_page.offer(host[run.start], run.clone()));
+        let ends = pages.map_or([run.clone(), 0..0], |pages| [run.start..pages.start, pages.end..run.end]);
+        for end in ends.into_iter().filter(|end| !end.is_empty()) {
+            if by_slot.as_mut().and_then(|by_slot| by_slot.offer(host[end.start], end.clone())).is_none() {
+                vectors::push(&mut rest, end).ok()?;
+            }
+        }
+    }
+    Some(([by_page, by_slot].into_iter().flatten().filter(|staged| !staged.runs.is_empty()).collect(), rest))
+}
+
 /// The runs that go through staging memory in one view of the host.
-struct Staged {
+struct StagedRuns {
     layouts: Vec<StagingLayout>,
     runs: Vec<Range<usize>>,
     cost: u64,
@@ -104,7 +115,7 @@ struct Staged {
     gapped: u64,
 }
 
-impl Staged {
+impl StagedRuns {
     fn new(geometry: &Geometry, view: &View, pairs: &[Range<usize>], count: usize, policy: Policy) -> Option<Self> {
         let mut layouts = Vec::new();
         pairs.iter().try_for_each(|pairs| StagingLayout::cover(view, pairs.clone(), count, &mut layouts))?;

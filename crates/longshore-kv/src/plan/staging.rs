@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::MIB;
 use super::geometry::View;
-use crate::describe::{Place, Strip};
+use crate::describe::{LINE_BYTES, Place, Strip};
 
 /// The most that the copy engine carries before it gives way, which takes it a quarter of a millisecond. A staging
 /// buffer holds as much.
@@ -21,9 +21,6 @@ pub(crate) const STAGING_BUFFERS: usize = 6;
 /// The most buffers in a chunk. Between two long kernels of the model only one of ours may get in, and it has to
 /// keep up with the link.
 const MOST_BUFFERS: u64 = 3;
-
-/// A strip is as far into such a line in staging memory as on the host, and so as well aligned.
-const LINE: u64 = 256;
 
 /// A strip's place in a chunk's staging memory: of the chunk's first unit, and from each unit to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -65,7 +62,7 @@ impl StagingLayout {
         let own = view.starts[pairs.start]..view.starts[pairs.end];
         let Joined { strips, holders, has_padding } = Joined::new(view, own.clone());
         let pitch = |strip: &Strip| if strip.is_gapless() { strip.width } else { strip.width.next_multiple_of(16) };
-        let room = BURST_BYTES.checked_sub(LINE * strips.len() as u64)?;
+        let room = BURST_BYTES.checked_sub(LINE_BYTES * strips.len() as u64)?;
         let buffer_units = room.checked_div(strips.iter().map(pitch).sum()).filter(|&units| units > 0)?;
         // The chunks will be alike, so each takes no more buffers than its share.
         let needed = ((count / view.unit_slots) as u64).div_ceil(buffer_units).max(1);
@@ -73,7 +70,8 @@ impl StagingLayout {
 
         let mut end = 0;
         let mut place = |strip: Strip| {
-            let offset = end + strip.place.base.wrapping_sub(end) % LINE;
+            // As far into a line as on the host, and so as well aligned.
+            let offset = end + strip.place.base.wrapping_sub(end) % LINE_BYTES;
             end = offset + buffers * buffer_units * pitch(&strip);
             (strip, StagedPlace { offset: offset as u32, pitch: pitch(&strip) as u32 })
         };

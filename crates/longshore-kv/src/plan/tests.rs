@@ -202,7 +202,7 @@ fn every_plan_moves_each_row_once_before_its_signal_in_chunks_that_fit() {
                 let bytes: u64 = copies.iter().map(|copy| copy.rows * copy.width).sum();
                 assert_eq!(bytes, geometry.link_bytes(&burst.chunk.pairs) * burst.positions.len() as u64, "{seed}");
                 let room = plan.layout_of(&burst.chunk).map_or(u64::MAX, |layout| layout.buffers as u64 * BURST_BYTES);
-                let end = |copy: &Copy| {
+                let end = |copy: &LinkCopy| {
                     let spot = direction.cache(copy.spots);
                     spot.address + (copy.rows - 1) * spot.pitch + copy.width
                 };

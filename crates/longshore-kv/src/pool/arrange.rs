@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use crate::codec::{self, Codec};
-use crate::describe::{BANDS, Code, Format, Layout, RowFormat, RowLayout, even_parts};
+use crate::describe::{BANDS, Code, Format, LINE_BYTES, Layout, RowFormat, RowLayout, even_parts};
 
-/// The size of the GPU's reads over the link. Reads that straddle two cost far more.
-const LINE: usize = 256;
+const LINE: usize = LINE_BYTES as usize;
 
 #[derive(Clone)]
 pub(super) struct Codecs {

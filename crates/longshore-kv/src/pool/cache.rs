@@ -2,6 +2,8 @@
 //!
 //! Layers may share a buffer, as they do an indexer's. It becomes a *part* of its own, just before the first layer
 //! that has it, and each layer's other buffers are one part. Formats and routes take the parts for layers.
+//!
+//! A layer that has nothing of its own shares nothing: its buffers may be a scratch space that holds each layer in turn.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -40,11 +42,18 @@ impl<'a> Cache<'a> {
         };
 
         let (mut firsts, mut originals, mut shared) = (HashMap::new(), HashMap::new(), HashMap::new());
-        for (layer, n) in (0..layers.len()).flat_map(kept) {
-            let on_host = host_layers.map(|host| host[layer][n].identity());
-            let first = layers[layer][n].identity().map(|rows| *firsts.entry((rows, on_host)).or_insert((layer, n)));
-            originals.insert((layer, n), first.unwrap_or((layer, n)));
-            shared.extend(first.filter(|first| first.0 != layer).map(|first| (first, None)));
+        for layer in 0..layers.len() {
+            let first_with_rows_of = |(layer, n): Position| {
+                let on_host = host_layers.map(|host| host[layer][n].identity());
+                layers[layer][n].identity().map(|rows| *firsts.entry((rows, on_host)).or_insert((layer, n)))
+            };
+            let found: Vec<_> = kept(layer).map(first_with_rows_of).collect();
+            let may_share = host_layers.is_some() || found.iter().flatten().any(|first| first.0 == layer);
+            for (position, first) in kept(layer).zip(found) {
+                let original = first.filter(|_| may_share).unwrap_or(position);
+                originals.insert(position, original);
+                shared.extend((original.0 != layer).then_some((original, None)));
+            }
         }
 
         let (mut parts, mut needs) = (Vec::new(), Vec::new());

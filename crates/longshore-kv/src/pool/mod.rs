@@ -7,7 +7,7 @@ mod options;
 use std::fmt;
 use std::sync::Arc;
 
-use longshore_runtime::internal::release_all;
+use longshore_runtime::internal::settle;
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
 use self::arrange::{Arrangement, Codecs};
@@ -28,13 +28,13 @@ pub struct HostPool {
     needs: Needs,
     slots: usize,
     bytes: usize,
-    saves: Way,
-    loads: Way,
+    saves: ReadyRoute,
+    loads: ReadyRoute,
     watchlist: Watchlist,
 }
 
 /// One direction's route, ready for its first transfer.
-struct Way {
+struct ReadyRoute {
     route: Arc<Route>,
     policy: Policy,
 }
@@ -87,7 +87,7 @@ fn warn_of_plain_rows(cache: &Cache<'_>, options: &PoolOptions) {
 
 impl HostPool {
     /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths. A buffer with no rows
-    /// is skipped, and one that several layers share is kept once, and moves with any of them.
+    /// is skipped, and one that several layers have beside buffers of their own is kept once, and moves with any of them.
     ///
     /// It takes now all the GPU memory that its transfers will need, but for their indices.
     pub fn new(layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
@@ -127,8 +127,8 @@ impl HostPool {
             needs,
             slots: host.slots,
             bytes: host.bytes,
-            saves: Way { route: Arc::new(saves), policy: save_policy },
-            loads: Way { route: Arc::new(loads), policy: load_policy },
+            saves: ReadyRoute { route: Arc::new(saves), policy: save_policy },
+            loads: ReadyRoute { route: Arc::new(loads), policy: load_policy },
             watchlist: Watchlist::default(),
         })
     }
@@ -248,23 +248,23 @@ impl HostPool {
         Ok(self.watchlist.check()?)
     }
 
-    /// As [`Self::synchronize`], but it waits only for Longshore's own work, which spoils no graph capture.
+    /// As [`Self::synchronize`], but it spoils no graph capture, and can be interrupted.
     #[doc(hidden)]
     pub fn settle(&self) -> Result<()> {
-        release_all(self.device())?;
+        settle(self.device())?;
         Ok(self.watchlist.check()?)
     }
 
     fn send(
         &self,
-        way: &Way,
+        ready: &ReadyRoute,
         indices: Sides<Indices<'_>>,
         layers: impl IntoIterator<Item = usize>,
         layer_by_layer: bool,
         stream: &Stream,
     ) -> Result<Transfer> {
-        let call = Call { indices, layers: self.needs.parts_of(layers)?, layer_by_layer, policy: way.policy, stream };
-        Ok(dispatch::start(&way.route, &call, &self.watchlist)?.renumbered(|parts| self.needs.completed_by(parts)))
+        let call = Call { indices, layers: self.needs.parts_of(layers)?, layer_by_layer, policy: ready.policy, stream };
+        Ok(dispatch::start(&ready.route, &call, &self.watchlist)?.renumbered(|parts| self.needs.completed_by(parts)))
     }
 }
 
@@ -280,6 +280,6 @@ impl fmt::Debug for HostPool {
 /// Finished transfers hold the pool's memory until a later call, and none may come.
 impl Drop for HostPool {
     fn drop(&mut self) {
-        let _ = release_all(self.device());
+        let _ = settle(self.device());
     }
 }

@@ -16,8 +16,9 @@ use longshore::{Buffer, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-pub use self::numpy::hides_fields;
+pub use self::numpy::{has_gaps, hides_fields};
 pub use self::watch::Watch;
+use crate::detach::Owners;
 use crate::error::OrRaise;
 use crate::number::text;
 use crate::torch::Torch;
@@ -128,5 +129,5 @@ fn wrap(device: Device, span: Range<u64>, owners: Vec<Py<PyAny>>) -> PyResult<Bu
     // SAFETY: an array's elements lie in one allocation, which its owner keeps unless the program resizes it
     // under running work, as the manual forbids. Rust makes no references to them, and callers check
     // `is_writable` before they write.
-    unsafe { Buffer::from_raw(device, span.start, (span.end - span.start) as usize, owners) }.or_raise()
+    unsafe { Buffer::from_raw(device, span.start, (span.end - span.start) as usize, Owners(owners)) }.or_raise()
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
 use super::{Array, extent, glance};
 use crate::number::text;
@@ -29,7 +30,7 @@ pub fn read<'py>(name: &dyn Display, array: &Bound<'py, PyAny>) -> PyResult<Arra
         array.getattr(name!(py, "__array_interface__"))?.get_item(name!(py, "data"))?.extract()?;
     let item_bytes = dtype.getattr(name!(py, "itemsize"))?.extract()?;
     let is_integer = dtype.getattr(name!(py, "kind"))?.eq("i")? && dtype.getattr(name!(py, "isnative"))?.is_truthy()?;
-    if let Some(base) = base(array)? {
+    if let Some(base) = owner(array)? {
         let (own, whole) = (span(array)?, span(&base)?);
         if !own.is_empty() && (own.start < whole.start || own.end > whole.end) {
             return Err(PyValueError::new_err(format!("{name}: it lies outside the array that it is a view of")));
@@ -50,13 +51,19 @@ pub fn read<'py>(name: &dyn Display, array: &Bound<'py, PyAny>) -> PyResult<Arra
     })
 }
 
-/// The array that `view` was cut from, if any.
-pub fn base<'py>(view: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let parent = view.getattr(name!(view.py(), "base"))?;
-    if parent.is_none() || !is_array(&parent)? {
-        return Ok(None);
+/// The array whose memory `view` lies in, which `resize` can free. `None` if that is itself, or none that we can find.
+pub fn owner<'py>(view: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    // Chains are short, but a stranger's `base` could lead anywhere.
+    const MOST_STEPS: usize = 64;
+    let (py, mut object) = (view.py(), view.clone());
+    for _ in 0..MOST_STEPS {
+        let link = if object.is_instance_of::<PyMemoryView>() { name!(py, "obj") } else { name!(py, "base") };
+        match object.getattr_opt(link)?.filter(|parent| !parent.is_none()) {
+            Some(parent) => object = parent,
+            None => break,
+        }
     }
-    Ok(Some(base(&parent)?.unwrap_or(parent)))
+    Ok((!object.is(view) && is_array(&object)?).then_some(object))
 }
 
 /// The addresses from its lowest element to the end of its highest.
@@ -69,22 +76,30 @@ pub fn span(array: &Bound<'_, PyAny>) -> PyResult<Range<u64>> {
     })
 }
 
-/// Whether its elements have gaps between their fields that may hold other data, as those of `a[["x", "z"]]` do.
-/// Gaps that its own memory was made with, or that only align the fields, are nobody's.
+/// Whether its elements have bytes that belong to none of their fields.
+pub fn has_gaps(array: &Array<'_>) -> PyResult<bool> {
+    if array.is_tensor || !has_fields(&array.dtype)? {
+        return Ok(false);
+    }
+    let functions = array.object.py().import("numpy.lib.recfunctions")?;
+    functions.call_method1("repack_fields", (&array.dtype, false, true))?.getattr("itemsize")?.ne(array.item_bytes)
+}
+
+/// Whether its gaps may hold other data, as those of `a[["x", "z"]]` do. Those that its own memory was made with are
+/// nobody's, and so are those that only align the fields in plain bytes.
 pub fn hides_fields(array: &Array<'_>) -> PyResult<bool> {
-    let (py, dtype) = (array.object.py(), &array.dtype);
-    let has_fields = |dtype: &Bound<'_, PyAny>| dtype.getattr(name!(py, "names")).map(|names| !names.is_none());
-    if array.is_tensor || !has_fields(dtype)? {
+    if !has_gaps(array)? {
         return Ok(false);
     }
-    let packed = py.import("numpy.lib.recfunctions")?.call_method1("repack_fields", (dtype, false, true))?;
-    if packed.getattr("itemsize")?.eq(array.item_bytes)? {
-        return Ok(false);
-    }
-    let whole = base(&array.object)?.unwrap_or_else(|| array.object.clone());
+    let whole = owner(&array.object)?.unwrap_or_else(|| array.object.clone());
     let of_whole = whole.getattr("dtype")?;
-    if of_whole.eq(dtype)? && whole.getattr("flags")?.getattr("owndata")?.is_truthy()? {
-        return Ok(false);
+    if of_whole.ne(&array.dtype)? && has_fields(&of_whole)? {
+        return Ok(true);
     }
-    Ok(has_fields(&of_whole)? && of_whole.ne(dtype)? || !dtype.getattr("isalignedstruct")?.is_truthy()?)
+    let is_own = has_fields(&of_whole)? && whole.getattr("flags")?.getattr("owndata")?.is_truthy()?;
+    Ok(!is_own && !array.dtype.getattr("isalignedstruct")?.is_truthy()?)
+}
+
+fn has_fields(dtype: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(!dtype.getattr(name!(dtype.py(), "names"))?.is_none())
 }

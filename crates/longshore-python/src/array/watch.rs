@@ -18,7 +18,7 @@ enum Library {
     /// With the array that owns the memory, if this is a view: `resize` may free that under its views.
     Numpy { base: Option<Py<PyAny>> },
     /// With the `nbytes` method of the storage that the pool keeps. It can shrink, and yet keep its address.
-    Torch { dlpack: Option<Dlpack>, storage_bytes: Py<PyAny> },
+    Torch { dlpack: Option<Dlpack>, storage_bytes: Py<PyAny>, is_complex: bool },
 }
 
 impl Watch {
@@ -32,9 +32,10 @@ impl Watch {
                 other => other.map(Some),
             };
             let dlpack = Dlpack::of(&object.get_type())?.map_or(Ok(None), works)?;
-            Library::Torch { dlpack, storage_bytes: array.owner.getattr(name!(py, "nbytes"))?.unbind() }
+            let is_complex = array.dtype_name()?.contains("complex");
+            Library::Torch { dlpack, is_complex, storage_bytes: array.owner.getattr(name!(py, "nbytes"))?.unbind() }
         } else {
-            Library::Numpy { base: super::numpy::base(object)?.map(Bound::unbind) }
+            Library::Numpy { base: super::numpy::owner(object)?.map(Bound::unbind) }
         };
         let (array, dtype) = (object.clone().unbind(), array.dtype.clone().unbind());
         let (mut watch, mut seen) = (Self { array, dtype, library, seen: Vec::new() }, Vec::new());
@@ -66,7 +67,7 @@ impl Watch {
                     words.extend([memory.start, memory.end]);
                 }
             }
-            Library::Torch { dlpack, storage_bytes } => {
+            Library::Torch { dlpack, storage_bytes, is_complex } => {
                 if let Some(dlpack) = dlpack {
                     // SAFETY: a tensor's class can only be changed for another kind of tensor, with the same table.
                     unsafe { dlpack.at(array, note) }?;
@@ -76,6 +77,7 @@ impl Watch {
                     let address = array.call_method0(name!(py, "data_ptr"))?.extract()?;
                     note(Glance { address, traits: [has_its_dtype()?, 0], shape: &shape, strides: &strides });
                 }
+                words.push((*is_complex && array.call_method0(name!(py, "is_conj"))?.is_truthy()?).into());
                 words.push(storage_bytes.call0(py)?.extract(py)?);
             }
         }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use super::Object;
 use crate::array::Array;
-use crate::detach::{call_back, detach};
+use crate::detach::{call_back, detach, quietly};
 use crate::number::count;
 use crate::torch;
 
@@ -63,7 +63,7 @@ impl<T: Send> Deref for DroppedDetached<T> {
 impl<T: Send> Drop for DroppedDetached<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.take() {
-            Python::try_attach(|py| py.detach(move || drop(value)));
+            Python::try_attach(|py| quietly(py, move || drop(value)));
         }
     }
 }

@@ -11,7 +11,7 @@ use longshore::kv;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use self::rows::{entries, tensors};
+use self::rows::{Named, entries, tensors};
 use self::slots::Slots;
 use self::transfer::Transfer;
 use crate::detach::detach;
@@ -64,6 +64,8 @@ fn copy_rows<'py>(
     let arrays = dst.iter().chain(&src).map(|named| &named.array).chain(lists.iter().filter_map(Slots::array));
     let device = torch::device_for(py, arrays, stream)?;
     dst.iter().zip(&src).try_for_each(|(dst, src)| dst.check_matches(1, src))?;
+    let [dst, src] = [dst, src].map(|side| side.into_iter().map(Named::without_gaps).collect::<PyResult<Vec<_>>>());
+    let [dst, src] = [dst?, src?].map(|side| Vec::from_iter(side.into_iter().flatten()));
     let dst_rows: Vec<_> = dst.iter().map(|named| named.writable_rows(device)).collect::<PyResult<_>>()?;
     let src_rows: Vec<_> = src.iter().map(|named| named.rows(device)).collect::<PyResult<_>>()?;
     let (to, from, stream) = (lists[0].indices(device)?, lists[1].indices(device)?, torch::stream(py, device, stream)?);

@@ -51,6 +51,19 @@ pub fn tensors<'a, 'py: 'a>(
 }
 
 impl Named<'_> {
+    /// The array, or its fields if there are gaps between them, which may hold other data.
+    pub fn without_gaps(self) -> PyResult<Vec<Self>> {
+        if !array::has_gaps(&self.array)? {
+            return Ok(vec![self]);
+        }
+        let mut fields = Vec::new();
+        for field in self.array.dtype.getattr("names")?.try_iter()? {
+            let array = Array::new(&self.name, &self.array.object.get_item(field?)?)?;
+            fields.extend(Self { name: self.name.clone(), array }.without_gaps()?);
+        }
+        Ok(fields)
+    }
+
     fn invalid(&self, cause: impl Display) -> PyErr {
         PyValueError::new_err(format!("{}: {cause}", self.name))
     }

@@ -6,12 +6,10 @@ use longshore_runtime::{Device, Result, Source};
 
 use super::launch::Program;
 use super::{Codec, Launch, Task, Variant};
-use crate::describe::{Code, Rows, Sides, Strand, Strip};
+use crate::describe::{Code, LINE_BYTES, Rows, Sides, Strand, Strip};
 
 /// The rows that a thread has in flight: as many as its registers hold.
 const DEPTH: u64 = 4;
-/// The size of the GPU's reads over the link.
-const LINE_BYTES: u64 = 256;
 
 static COPY_ROWS: Program<Task> = Program::new("copy_rows", include_str!("copy_rows.cu"), specialise);
 static STAGE_ROWS: Program<Args> = Program::new("stage_rows", include_str!("stage_rows.cu"), specialise);

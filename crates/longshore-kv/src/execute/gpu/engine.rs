@@ -65,7 +65,8 @@ impl CopyEngine {
         slot.get_or_insert_with(|| Self::new(device)).as_ref().map(drop).map_err(Error::clone)
     }
 
-    /// `None` if it has no memory, or if another stream's transfer is using it and this one does not wait its turn.
+    /// `None` if it has no memory, or if another stream's transfer is using it and this one does not wait its turn;
+    /// or if the earlier work on it cannot be waited for.
     pub fn claim(stream: &Stream, direction: Direction, waits: bool) -> Option<MappedMutexGuard<'static, Self>> {
         let device = stream.device();
         let made = MutexGuard::try_map(slot(device, direction), |slot| {
@@ -76,7 +77,8 @@ impl CopyEngine {
             engine.last_copy = None;
         }
         let is_free = engine.user.as_ref().is_none_or(|&(user, _)| user == stream.as_raw());
-        (is_free || waits).then_some(engine)
+        let mut earlier = engine.buffers.iter().flat_map(|buffer| &buffer.free).chain(&engine.last_copy);
+        ((is_free || waits) && !earlier.any(Event::is_out_of_reach)).then_some(engine)
     }
 
     fn new(device: Device) -> Result<Self> {

@@ -15,7 +15,7 @@ use tables::Tables;
 
 use crate::codec::{IndexList, Launch, Staged, Task, Variant};
 use crate::describe::{Direction, Resolved, Sides};
-use crate::plan::{Burst, Chunk, Copy, Plan, Policy, Spot, Step};
+use crate::plan::{Burst, Chunk, LinkCopy, Plan, Policy, Spot, Step};
 use crate::route::Route;
 use crate::transfer::{Overflow, Queued};
 
@@ -198,26 +198,34 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// The transfer's first burst is given its `start`; the others follow that one.
+    /// The stream for a burst, once it waits for all that the burst must follow.
+    fn lane_for(&mut self, burst: &Burst, start: Option<&Event>) -> Result<Stream> {
+        let Self { route, plan, stream, .. } = *self;
+        let engine = self.engine();
+        // Behind an earlier transfer it would not give way, and a default stream takes no batches.
+        let inline = burst.inline && engine.is_idle() && stream.as_raw() > 1;
+        let lane = if inline { stream.clone() } else { engine.next_stream() };
+        let is_outward = route.geometry.direction == Direction::Outward;
+
+        // Every burst follows the one before it, and the first also the caller's earlier work.
+        engine.join(&lane)?;
+        start.filter(|_| !inline).map_or(Ok(()), |start| lane.wait(start))?;
+        // A staged chunk's first burst follows its gather, or the scatter that last read its buffers.
+        match plan.layout_of(&burst.chunk).filter(|_| burst.positions.start == burst.chunk.positions.start) {
+            Some(layout) if !is_outward => engine.take_buffers(layout, &lane)?,
+            Some(_) if !inline => lane.wait(&stream.record_with(released())?)?,
+            _ => {}
+        }
+        Ok(lane)
+    }
+
+    /// The transfer's first burst is given its `start`.
     ///
     /// # Safety
     /// As [`Self::queue`].
     unsafe fn copy(&mut self, burst: &Burst, start: Option<&Event>) -> Result<()> {
-        let Self { route, plan, policy, indices, stream, .. } = *self;
-        let (engine, Burst { chunk, positions, .. }) = (self.engine(), burst);
-        let (layout, is_outward) = (plan.layout_of(chunk), route.geometry.direction == Direction::Outward);
-        // Behind an earlier transfer it would not give way, and a default stream takes no batches.
-        let inline = burst.inline && engine.is_idle() && stream.as_raw() > 1;
-        let lane = if inline { stream.clone() } else { engine.next_stream() };
-        engine.join(&lane)?;
-        match layout.filter(|_| positions.start == chunk.positions.start) {
-            Some(_) if is_outward && inline => {}
-            Some(_) if is_outward => lane.wait(&stream.record_with(released())?)?,
-            Some(layout) => engine.take_buffers(layout, &lane)?,
-            None => {}
-        }
-        start.filter(|_| !inline).map_or(Ok(()), |start| lane.wait(start))?;
-
+        let Self { route, plan, policy, indices, .. } = *self;
+        let (lane, engine) = (self.lane_for(burst, start)?, self.engine());
         let slots = indices.as_ref().map(Resolved::on_host);
         let (copies, staging) = (plan.copies(&route.geometry, policy.copy_costs, burst, slots)?, engine.staging()?);
         for copies in copies.chunks(if start.is_some() { FIRST_BATCHES } else { usize::MAX }) {
@@ -228,7 +236,7 @@ impl Job<'_> {
         }
 
         let end = lane.record_with(released())?;
-        if layout.is_some() && is_outward {
+        if burst.chunk.layout.is_some() && route.geometry.direction == Direction::Outward {
             engine.release_buffers(&end);
         }
         engine.note_copy(end);
@@ -236,7 +244,7 @@ impl Job<'_> {
     }
 }
 
-fn add(batch: &mut CopyBatch<'_>, copy: &Copy, route: &Route, staging: &Buffer) -> Result<()> {
+fn add(batch: &mut CopyBatch<'_>, copy: &LinkCopy, route: &Route, staging: &Buffer) -> Result<()> {
     let Sides { dst, src } = copy.spots;
     let buffers = Sides {
         dst: dst.buffer.map_or(staging, |pair| &route.buffers[pair].dst),
