@@ -9,9 +9,15 @@ A peer that is not named is left out. Pages lie at random, one-token pages too.
 import kv_rivals
 import torch
 from kv_cases import Case
-from kv_timing import Link, Tables, in_turns, shares_of_link, wall_seconds
+from kv_timing import Link, Tables, Work, in_turns, shares_of_link, wall_seconds
 
 SMALL_TOKENS = 64
+
+
+def second_of_two(work: Work) -> float:
+    """Whoever follows another library finds the CPU's caches cold, which costs a small load some 10 µs."""
+    wall_seconds(work)
+    return wall_seconds(work)
 
 
 def main() -> None:
@@ -27,7 +33,7 @@ def main() -> None:
             }
 
         wire = SMALL_TOKENS * case.token_bytes / link_rates["load"]
-        small = in_turns(contest.loads(SMALL_TOKENS), 51, wall_seconds)
+        small = in_turns(contest.loads(SMALL_TOKENS), 31, second_of_two)
         beyond = {name: f"{(seconds - wire) * 1e6:+.0f}" for name, seconds in small.items()}
         tables["Load of 64 tokens, microseconds"][case.name] = {"on the link": f"{wire * 1e6:.0f}", **beyond}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The link is in GB/s.", tables, sep="\n")

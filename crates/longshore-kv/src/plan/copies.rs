@@ -23,9 +23,10 @@ impl CopyCosts {
         (rows * self.plain).min(Self::strided(rows))
     }
 
-    /// The link idles for 3 µs before each strided copy. Rows under a KiB are taken to be slow.
+    /// The link idles for 3 µs before each strided copy. Beside a model, rows of 16 KiB reach only two thirds of
+    /// its rate.
     fn strided(rows: u64) -> u64 {
-        (2 * MIB).max(rows << 10)
+        (2 * MIB).max(rows * (32 << 10))
     }
 }
 

@@ -22,6 +22,10 @@ pub(crate) const STAGING_BUFFERS: usize = 6;
 /// keep up with the link.
 const MOST_BUFFERS: u64 = 3;
 
+/// The most strips of a large chunk that lie far apart on the host. Each costs a translation of addresses, which a
+/// running model has evicted, so a few long runs go faster than many short ones.
+const MOST_FAR_STRIPS: usize = 8;
+
 /// A strip's place in a chunk's staging memory: of the chunk's first unit, and from each unit to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -48,7 +52,7 @@ pub(crate) struct StagingLayout {
 impl StagingLayout {
     /// Adds a layout for `count` slots of these pairs, or several where they do not fit together. `None` if one alone does not.
     pub(super) fn cover(view: &View, pairs: Range<usize>, count: usize, layouts: &mut Vec<Self>) -> Option<()> {
-        if let Some(layout) = Self::new(view, pairs.clone(), count) {
+        if let Some(layout) = Self::new(view, pairs.clone(), count).filter(|layout| !layout.is_scattered(count)) {
             layouts.push(layout);
             return Some(());
         }
@@ -84,6 +88,14 @@ impl StagingLayout {
         let (buffers, buffer_units) = (buffers as usize, buffer_units as usize);
         let (unit_slots, first_strip) = (view.unit_slots, own.start);
         Some(Self { pairs, unit_slots, buffers, buffer_units, joined, places, first_strip, has_padding })
+    }
+
+    /// Whether fewer pairs at a time would give longer runs, and hardly more chunks.
+    fn is_scattered(&self, count: usize) -> bool {
+        let lies_alone = |(strip, _): &&(Strip, StagedPlace)| strip.longest_plain_copy() >= count as u64;
+        count > self.buffers * self.buffer_units * self.unit_slots
+            && self.unit_slots == 1
+            && self.copied().filter(lies_alone).count() > MOST_FAR_STRIPS
     }
 
     /// The joined strips that the copy engine carries.

@@ -87,8 +87,10 @@ fn a_loads_path_follows_the_length_of_its_runs() {
     for (model, layout, page, count, run, expected) in [
         (LLAMA_70B, PageMajor, 1, 8192, 1, "kernel"),
         (GPT_OSS, PageMajor, 64, 64, 64, "kernel"),
-        (LLAMA_8B, PageFirst, 1, 8192, 64, "kernel"),
-        (LLAMA_8B, PageFirst, 1, 8192, 256, "copy scatter"),
+        // Strided copies need wide rows, and many.
+        (LLAMA_8B, PageFirst, 1, 8192, 256, "kernel"),
+        ((64, 2, 2048), PageFirst, 1, 8192, 32, "kernel"),
+        ((64, 2, 2048), PageFirst, 1, 8192, 256, "copy scatter"),
         // So small a load is one group, of whole slots.
         (LLAMA_70B, PageFirst, 1, 400, 16, "copy scatter"),
         (LLAMA_8B, LayerFirst, 1, 8192, 64, "copy scatter"),
@@ -111,6 +113,15 @@ fn long_runs_on_both_sides_go_straight() {
     assert_eq!(path_of(Inward, LayerFirst, 8192, 1), "copy scatter");
     // Runs of 128 KiB are worth it only where the kernel's own delay would count.
     assert_eq!([path_of(Outward, PageMajor, 64, 64), path_of(Inward, PageMajor, 8192, 64)], ["copy", "copy scatter"]);
+}
+
+#[test]
+fn a_large_save_takes_few_of_a_layer_first_pools_buffers_at_a_time() {
+    let widest = |layout, count| {
+        let plan = plan(&geometry(Outward, LLAMA_8B, layout, 1), NVIDIA, &in_runs(count, 64), None);
+        plan.steps.iter().filter_map(Step::chunk).map(|chunk| chunk.pairs.len()).max().unwrap()
+    };
+    assert_eq!([widest(LayerFirst, 8192), widest(LayerFirst, 128), widest(PageMajor, 8192)], [8, 64, 64]);
 }
 
 #[test]
