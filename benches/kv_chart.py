@@ -17,7 +17,7 @@ def draw(panels: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
             bars = axis.barh(
                 [row + 0.4 * n - 0.2 for row in range(len(cases))], values, 0.38, color=colour, label=label
             )
-            axis.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+            axis.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
         axis.axvline(1, color="black", linestyle="--", linewidth=1)
         axis.set(xlabel=title, yticks=range(len(cases)), yticklabels=list(cases))
         axis.spines[["top", "right"]].set_visible(False)
