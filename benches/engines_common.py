@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from kv_cases import CASES, POOL_TOKENS, Case
 from kv_models import Model
-from kv_timing import Link, Tables, Work, in_turns, wall_seconds
+from kv_timing import Link, Work, in_turns, wall_seconds
+from report import Tables
 
 # The engines are built exactly as their tests build them.
 sys.path.append(str(Path(__file__).parent.parent / "tests/python/engines"))

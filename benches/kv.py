@@ -9,7 +9,8 @@ A peer that is not named is left out. Pages lie at random, one-token pages too.
 import kv_rivals
 import torch
 from kv_cases import Case
-from kv_timing import Link, Tables, Work, in_turns, shares_of_link, wall_seconds
+from kv_timing import Link, Work, in_turns, shares_of_link, wall_seconds
+from report import Tables
 
 SMALL_TOKENS = 64
 

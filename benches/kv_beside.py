@@ -17,7 +17,8 @@ import torch
 from kv_cases import BULK_TOKENS, Case
 from kv_models import Model
 from kv_rivals import Contest
-from kv_timing import Link, Tables, Work, event, in_turns, wall_seconds
+from kv_timing import Link, Work, event, in_turns, wall_seconds
+from report import Tables
 
 OWN_COPY_BYTES = 256 << 10
 

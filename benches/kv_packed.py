@@ -11,7 +11,8 @@ import sys
 import torch
 from kv_cases import BULK_TOKENS, CASES, POOL_TOKENS, Case
 from kv_models import Model
-from kv_timing import Link, Tables, Work, in_turns
+from kv_timing import Link, Work, in_turns
+from report import Tables
 
 from longshore import kv
 

@@ -1,6 +1,5 @@
 """Timing on a GPU. Rivals take turns, because the card's clock and the link both drift."""
 
-import collections
 import statistics
 import time
 from collections.abc import Callable
@@ -79,18 +78,3 @@ def shares_of_link(link: Work, rivals: dict[str, Work], size: int, rounds: int) 
     rates = [Link.BYTES / seconds for seconds in times.pop("link")]
     shares = {name: [size / took / rate for took, rate in zip(own, rates, strict=True)] for name, own in times.items()}
     return statistics.median(rates), {name: statistics.median(own) for name, own in shares.items()}
-
-
-class Tables(collections.defaultdict):
-    """Cells by table, case and column, which print as Markdown."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda: collections.defaultdict(dict))
-
-    def __str__(self) -> str:
-        lines = []
-        for title, rows in self.items():
-            columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-            lines += ["", title, "", f"| case | {' | '.join(columns)} |", "|" + "---|" * (len(columns) + 1)]
-            lines += [f"| {name} | {' | '.join(cells.get(c, '') for c in columns)} |" for name, cells in rows.items()]
-        return "\n".join(lines)

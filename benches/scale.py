@@ -7,7 +7,8 @@ import sys
 import time
 
 import torch
-from kv_timing import Tables, in_turns, wall_seconds
+from kv_timing import in_turns, wall_seconds
+from report import Tables
 
 from longshore import jagged, kv
 

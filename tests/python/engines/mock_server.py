@@ -1,0 +1,92 @@
+"""Speaks as much of SGLang's and vLLM's HTTP as the server benchmark uses, over two caches of whole blocks.
+
+A block's value follows from the tokens so far, and the answer from the values. With `--damage`, the host changes them.
+"""
+
+import argparse
+import collections
+import json
+import os
+
+from aiohttp import web
+
+BLOCK = 16
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for flag in ("port", "max-total-tokens", "hicache-ratio", "kv-cache-memory-bytes"):
+    parser.add_argument(f"--{flag}", type=int, default=0)
+parser.add_argument("--kv-transfer-config", type=json.loads, default={"kv_connector_extra_config": {}})
+parser.add_argument("--damage", action="store_true")
+parser.add_argument("--plug-in-is-off", action="store_true")
+options = parser.parse_known_args()[0]
+extra = options.kv_transfer_config["kv_connector_extra_config"]
+
+# Under vLLM, a token is 128 bytes.
+gpu_tokens = options.max_total_tokens + options.kv_cache_memory_bytes // 128
+host_tokens = options.hicache_ratio * gpu_tokens + extra.get("cpu_bytes_to_use", 0) // 128
+gpu, host, counts = collections.OrderedDict(), collections.OrderedDict(), collections.Counter()
+
+
+def keep(cache, tokens, blocks):
+    """A prompt's later blocks go first, as in both engines."""
+    for key, value in reversed(blocks):
+        cache[key] = value
+        cache.move_to_end(key)
+    while len(cache) * BLOCK > tokens:
+        cache.popitem(last=False)
+
+
+def answer(prompt):
+    """A number that depends on every block, and the tokens that were found on the GPU or the host, and on the host."""
+    key, blocks, cached, from_host = 0, [], 0, 0
+    for start in range(0, len(prompt) - BLOCK, BLOCK):
+        key = hash((key, *prompt[start : start + BLOCK]))
+        is_hit = cached == start and (key in gpu or key in host)
+        is_loaded = is_hit and key not in gpu
+        cached, from_host = cached + BLOCK * is_hit, from_host + BLOCK * is_loaded
+        blocks.append((key, key + (is_loaded and options.damage)))
+    keep(gpu, gpu_tokens, blocks)
+    keep(host, host_tokens, blocks)
+    counts.update(loaded=from_host, saved=len(prompt) - cached)
+    return hash(tuple(blocks)) % 9973, cached, from_host
+
+
+def stream(chunks):
+    return web.Response(text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n")
+
+
+async def generate(request):
+    body = await request.json()
+    value, cached, from_host = answer(body["input_ids"])
+    facts = {"cached_tokens": cached, "cached_tokens_details": {"host": from_host}}
+    facts["output_top_logprobs"] = body.get("return_logprob") and [[[-value, 7, None]]]
+    return stream([{"output_ids": [7], "meta_info": facts}] * body["sampling_params"]["max_new_tokens"])
+
+
+async def completions(request):
+    body = await request.json()
+    value, cached, _ = answer(body["prompt"])
+    choice = {"token_ids": [7], "logprobs": body.get("logprobs") and {"top_logprobs": [{"token_id:7": -value}]}}
+    usage = {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
+    return stream([{"choices": [choice]}] * body["max_tokens"] + [usage])
+
+
+async def metrics(_):
+    """Loads go at 4 GB/s, and saves at 2."""
+    loaded, saved = counts["loaded"], counts["saved"]
+    values = {
+        "vllm:external_prefix_cache_hits_total": loaded,
+        **dict.fromkeys(["sglang:load_back_bytes_total", "vllm:kv_offload_load_bytes_total"], 4e9 * loaded),
+        **dict.fromkeys(["sglang:load_back_duration_seconds_sum", "vllm:kv_offload_load_time_total"], loaded),
+        **dict.fromkeys(["sglang:hicache_backup_bytes_total", "vllm:kv_offload_store_bytes_total"], 2e9 * saved),
+        **dict.fromkeys(["sglang:hicache_backup_duration_seconds_sum", "vllm:kv_offload_store_time_total"], saved),
+    }
+    return web.Response(text="".join(f'{name}{{rank="0"}} {value}\n' for name, value in values.items()))
+
+
+if (os.environ.get("LONGSHORE_SGLANG") == "1" or "spec_name" in extra) and not options.plug_in_is_off:
+    print("Longshore carries the mock's pool", flush=True)
+app = web.Application()
+app.add_routes([web.post("/generate", generate), web.post("/v1/completions", completions)])
+app.add_routes([web.get("/metrics", metrics), web.get("/health", metrics)])
+web.run_app(app, host="127.0.0.1", port=options.port)
