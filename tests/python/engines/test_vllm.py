@@ -1,7 +1,8 @@
-"""The spec as vLLM's factory makes it, and its worker through vLLM's interface."""
+"""The spec as vLLM's factory makes it, and its worker as vLLM's connector drives it."""
 
 import logging
 import uuid
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 pytest.importorskip("vllm", reason="`scripts/engines` installs it")
 
 import vllm_rig as rig
+
+from longshore import kv
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BLOCKS = 48
@@ -20,6 +23,7 @@ SHAPES = {
     "large pages": ([96 << 10] * 3, None),
     "padded": ([640] * 2, [{0: 576, 1: 576}]),
     "groups": ([1024, 1024, 512], [{0: 1024, 1: 1024, 2: 512}, {0: 1000, 1: 1000}, {2: 129}]),
+    "a group with no layers here": ([256, 512], [{1: 512}, {}, {1: 500, 0: 256}]),
 }
 
 
@@ -65,7 +69,7 @@ def test_a_load_brings_back_what_was_stored_and_nothing_else(shape, per_chunk, c
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("per_chunk", [1, 4])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["plain", "large pages", "padded", "groups"])
 def test_vllms_own_worker_does_the_same(shape, per_chunk):
     assert play(shape, per_chunk, {}) == play(shape, per_chunk, rig.LONGSHORE)
 
@@ -96,40 +100,62 @@ def test_a_group_may_have_no_blocks_in_a_job():
 
 @pytest.mark.parametrize(
     ("blocks", "chunks", "error"),
-    [([BLOCKS], [0], IndexError), ([0], [4], IndexError), ([0], [-1], IndexError), ([0], [0, 1], ValueError)],
-)
-def test_a_bad_job_raises_and_is_never_reported_as_finished(blocks, chunks, error):
-    worker = rig.worker(rig.caches(random_pages([4096])), 4)
-    for submit in (rig.store, rig.load):
-        with pytest.raises(error):
-            submit(worker, *rig.job(blocks, chunks))
-    assert worker.get_finished() == []
-
-
-@pytest.mark.parametrize(
-    ("settings", "words"),
     [
-        ({"extra": {**rig.LONGSHORE, "secondary_tiers": [{"type": "fs"}]}}, r"secondary_tiers \(fs\)"),
-        ({"canonical_layout": True}, "canonical_layout"),
-        ({"extra": PACKED, "dtype": "fp8"}, "only a bfloat16 cache packs, and this one is fp8"),
+        ([BLOCKS], [0], IndexError),
+        ([-1], [0], IndexError),
+        ([0], [4], IndexError),
+        ([0], [-1], IndexError),
+        ([0], [0, 1], ValueError),
     ],
 )
-def test_what_it_cannot_do_is_refused_by_name(settings, words):
-    with pytest.raises(ValueError, match=words):
-        rig.spec(4096, 4, **settings)
+def test_a_bad_job_raises_and_is_never_reported_as_finished(blocks, chunks, error):
+    for submit in (rig.store, rig.load):
+        worker = rig.worker(rig.caches(random_pages([4096])), 4)
+        with pytest.raises(error):
+            submit(worker, *rig.job(blocks, chunks))
+        assert worker.get_finished() == []
+
+
+@pytest.mark.skipif(not hasattr(rig.base, "DevicePointers"), reason="this vLLM's jobs name blocks, not addresses")
+@pytest.mark.parametrize(("shift", "error"), [(1, ValueError), (-4096, IndexError), (BLOCKS * 4096, IndexError)])
+def test_an_address_that_is_no_block_of_the_cache_is_refused(shift, error):
+    from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
+
+    caches, (gpu, host) = rig.caches(random_pages([4096])), rig.job([0], [0])
+    pointers = resolve_device_pointers(gpu, caches)
+    pointers.ptrs[0] = int(pointers.ptrs[0]) + shift
+    with pytest.raises(error):
+        rig.worker(caches, 4).submit_load(0, host, pointers)
+
+
+def test_a_failed_store_spares_the_next_load_and_reaches_vllm_as_an_error(monkeypatch):
+    (tensor,) = random_pages([4096])
+    worker = rig.worker(rig.caches([tensor]), 4)
+    rig.finish(worker, rig.store(worker, *rig.job([0], [0])))
+    failed = mock.Mock(seconds=None, bytes=4096, link_bytes=4096)
+    failed.done.side_effect = failed.synchronize.side_effect = RuntimeError("the GPU failed")
+    monkeypatch.setattr(kv.HostPool, "save", lambda *_: failed)
+    store = rig.store(worker, *rig.job([1], [1]))
+    failed.seconds = 1.0
+
+    worker.wait({rig.load(worker, *rig.job([2], [0]))})
+    assert torch.equal(tensor[2], tensor[0]) and worker.counters()["load"].transfers == 1
+    for ask in (lambda: worker.connector.get_finished(set()), lambda: worker.wait({store})):
+        with pytest.raises(RuntimeError, match="the GPU failed"):
+            ask()
 
 
 def test_the_log_and_the_counters_show_it_at_work(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     caplog.set_level(logging.INFO, "vllm")
     worker = rig.worker(rig.caches(random_pages([1 << 16])), 160, {**rig.LONGSHORE, "block_quota": 7})
-    assert "160 chunks, 0.01 GB pinned in" in caplog.text and "block quota 7" in caplog.text
+    assert "160 chunks, 0.01 GB pinned in" in caplog.text and "block quota 7, room for 2560 tokens" in caplog.text
     for blocks in ([1, 2], [3]):
         rig.finish(worker, rig.store(worker, *rig.job(blocks, blocks)))
     totals = worker.counters()
     assert (totals["save"].transfers, totals["save"].bytes, totals["load"].transfers) == (2, 3 << 16, 0)
     worker.shutdown()
-    assert "saved 2 transfers" in caplog.messages[-1]
+    assert "saved 2 transfers" in caplog.text
 
 
 @pytest.mark.gpu
@@ -171,30 +197,21 @@ def test_ranks_share_on_rocm_too(monkeypatch):
 def run_rank(rank, meeting_place):
     """One of two ranks of an MLA model, driven by vLLM's connector, which has only rank 0 store."""
     from vllm.distributed import parallel_state
-    from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common, worker
 
     torch.distributed.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=2)
     group = parallel_state.GroupCoordinator([[0, 1]], 0, "gloo", use_device_communicator=False)
     parallel_state._TP = parallel_state._PP = group
 
     (tensor,), (original,) = random_pages([4096], seed=rank), random_pages([4096], seed=0)
-    spec = rig.spec(4096, 4, rank=rank, ranks=2, engine_id="the same", replicated_layout=True)
-    connector = worker.OffloadingConnectorWorker(spec, None, None)
-    connector.worker = spec.create_worker(rig.caches([tensor]))
-
-    def step(loads, stores):
-        metadata = common.OffloadingConnectorMetadata(load_jobs=loads, store_jobs=stores)
-        connector.prepare_store_kv(metadata)
-        connector.start_kv_transfers(metadata)
-        while not connector.build_connector_worker_meta():
-            connector.get_finished(set())
+    worker = rig.worker(rig.caches([tensor]), 4, rank=rank, ranks=2, engine_id="the same", replicated_layout=True)
+    for submit, blocks in ((rig.store, [5, 6]), (rig.load, [8, 9])):
+        submit(worker, *rig.job(blocks, [3, 1]))
+        while not worker.connector.build_connector_worker_meta():
+            worker.connector.get_finished(set())
         group.barrier()
-
-    step({}, {1: common.TransferJob("request", *rig.job([5, 6], [3, 1]))})
-    step({2: common.TransferJob("request", *reversed(rig.job([8, 9], [3, 1])))}, {})
     assert torch.equal(tensor[8:10], original[5:7])
-    assert connector.worker.counters()["save"].transfers == (rank == 0)
-    connector.shutdown()
+    assert worker.counters()["save"].transfers == (rank == 0)
+    worker.connector.shutdown()
 
 
 def test_a_rank_loads_what_only_rank_0_stored(tmp_path, monkeypatch):

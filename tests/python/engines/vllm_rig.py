@@ -1,14 +1,16 @@
-"""vLLM's real spec factory and job descriptions."""
+"""vLLM's real spec factory, and its connector's worker, which hands each job over in that version's form."""
 
+import inspect
 import itertools
 import uuid
 from unittest import mock
 
 import stand_ins
-import torch
 
 stand_ins.for_vllm()
 
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common  # noqa: E402
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker  # noqa: E402
 from vllm.v1.kv_offload import base, config  # noqa: E402
 from vllm.v1.kv_offload.cpu import spec as cpu_spec  # noqa: E402
 from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec  # noqa: E402
@@ -31,6 +33,10 @@ def caches(tensors, groups=None):
 def spec(block_bytes, chunks, extra=LONGSHORE, per_chunk=1, rank=0, ranks=1, engine_id=None, dtype="bfloat16", **more):
     copies = 1 if more.get("replicated_layout") else ranks
     chunk_bytes = -(-block_bytes * per_chunk * copies // 4096) * 4096
+    parallel = dict(rank=rank, world_size=ranks, tp_size=ranks, pp_size=1, pcp_size=1, dcp_size=1)
+    parallel |= dict(data_parallel_index=0, data_parallel_size=1, data_parallel_rank_local=None)
+    if "local_world_size" in inspect.signature(config.OffloadingParallelConfig).parameters:
+        parallel["local_world_size"] = ranks
     return OffloadingSpecFactory.create_spec(
         config.OffloadingConfig(
             groups=(config.OffloadingGroupConfig(16, ("layer",), 0),),
@@ -38,19 +44,35 @@ def spec(block_bytes, chunks, extra=LONGSHORE, per_chunk=1, rank=0, ranks=1, eng
             enable_kv_cache_events=False,
             extra_config={"cpu_bytes_to_use": chunks * chunk_bytes, **extra},
             engine_id=engine_id or uuid.uuid4().hex,
-            model=config.OffloadingModelConfig("model", dtype),
+            model=config.OffloadingModelConfig("model", dtype, max_model_len=1024),
             cache=config.OffloadingCacheConfig(16, per_chunk),
-            parallel=config.OffloadingParallelConfig(rank, ranks, ranks, 1, 1, 1, 0, 1, None, False),
+            parallel=config.OffloadingParallelConfig(**parallel, is_parallelism_agnostic=False),
             **more,
         )
     )
 
 
+def with_any_device():
+    """vLLM's `get_worker` asks for a GPU."""
+    return mock.patch.object(cpu_spec.current_platform, "is_cuda_alike", lambda: True)
+
+
+class Driven:
+    """A spec's worker, with the `connector` that drives it."""
+
+    def __init__(self, connector):
+        self.connector = connector
+
+    def __getattr__(self, name):
+        return getattr(self.connector.worker, name)
+
+
 def worker(kv_caches, chunks, extra=LONGSHORE, **options):
     made = spec(sum(cache.page_size_bytes for cache in kv_caches.tensors), chunks, extra, **options)
-    with mock.patch.object(cpu_spec, "_all_workers_barrier"):  # There are no other workers to meet.
-        # `get_worker` only adds that there must be a GPU.
-        return made.get_worker(kv_caches) if torch.cuda.is_available() else made.create_worker(kv_caches)
+    connector = OffloadingConnectorWorker(made, None, None)
+    with mock.patch.object(cpu_spec, "_all_workers_barrier"), with_any_device():  # There are no others to meet.
+        connector._init_worker(kv_caches)
+    return Driven(connector)
 
 
 def job(blocks, chunks, sizes=None, positions=None):
@@ -59,15 +81,22 @@ def job(blocks, chunks, sizes=None, positions=None):
     return base.GPULoadStoreSpec(blocks, sizes, positions or [0] * len(sizes)), CPULoadStoreSpec(chunks)
 
 
+def step(worker, loads=None, stores=None):
+    metadata = common.OffloadingConnectorMetadata(load_jobs=loads or {}, store_jobs=stores or {})
+    worker.connector.prepare_store_kv(metadata)
+    worker.connector.start_kv_transfers(metadata)
+
+
 def store(worker, gpu, host):
     job_id = next(job_ids)
-    assert worker.submit_store(job_id, gpu, host)
+    step(worker, stores={job_id: common.TransferJob("request", gpu, host)})
     return job_id
 
 
 def load(worker, gpu, host, expedited=False):
+    """The connector waits for an expedited one."""
     job_id = next(job_ids)
-    assert worker.submit_load(job_id, host, gpu, expedited=expedited)
+    step(worker, loads={job_id: common.TransferJob("request", host, gpu, sync=expedited)})
     return job_id
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from longshore.integrations.vllm._engine import Cache, Job
+
 
 class Group(NamedTuple):
     """Where a cache group's blocks lie among the pool's layers."""
@@ -15,20 +17,16 @@ class Group(NamedTuple):
     block_bytes: int
 
 
-def layers_and_groups(kv_caches: Any) -> tuple[list[tuple[Any, ...]], list[Group]]:
+def layers_and_groups(cache: Cache) -> tuple[list[tuple[Any, ...]], list[Group]]:
     """Groups overlay the same tensors, and each may pad a page differently, so a tensor is cut wherever
     some group's data ends. A transfer then never touches a group's padding.
 
     vLLM waits for whole jobs, never for a layer. So all pieces that the same groups use are one layer of the pool,
     and a block of them is one run of bytes on the host.
     """
-    reaches = [
-        {ref.tensor_idx: ref.page_size_bytes for ref in sorted(refs, key=lambda ref: ref.page_size_bytes)}
-        for refs in kv_caches.group_data_refs
-    ]
+    reaches = cache.reaches
     pieces: dict[frozenset[int], list[Any]] = {}
-    for n, cache in enumerate(kv_caches.tensors):
-        pages = cache.tensor.view(torch.int8).view(-1, cache.page_size_bytes)
+    for n, pages in enumerate(cache.tensors):
         for start, end in pairwise(sorted({0, *(reach.get(n, 0) for reach in reaches)})):
             users = frozenset(group for group, reach in enumerate(reaches) if end <= reach.get(n, 0))
             pieces.setdefault(users, []).append(pages[:, start:end])
@@ -45,16 +43,16 @@ def as_bfloat16(piece: Any) -> Any:
     return piece.view(torch.bfloat16) if is_even else piece
 
 
-def blocks_and_slots(gpu_spec: Any, chunk_ids: Any, blocks_per_chunk: int) -> Iterator[tuple[Any, Any]]:
+def blocks_and_slots(job: Job, blocks_per_chunk: int) -> Iterator[tuple[Any, Any]]:
     """Each group's GPU blocks, and their slots in the pool. Its first and last chunk may be partial."""
-    first_block = first_chunk = 0
-    for count, position in zip(gpu_spec.group_sizes, gpu_spec.block_indices, strict=True):
+    (shares, chunk_ids), first_chunk = job, 0
+    for count, position, blocks in shares:
         skipped = position % blocks_per_chunk if count else 0
         end_chunk = first_chunk - (-(skipped + count) // blocks_per_chunk)
         slots = chunk_ids[first_chunk:end_chunk]
         if blocks_per_chunk > 1:
             slots = (slots[:, None].astype(np.int64) * blocks_per_chunk + np.arange(blocks_per_chunk)).ravel()
-        yield gpu_spec.block_ids[first_block : first_block + count], slots[skipped : skipped + count]
-        first_block, first_chunk = first_block + count, end_chunk
+        yield blocks, slots[skipped : skipped + count]
+        first_chunk = end_chunk
     if first_chunk != len(chunk_ids):
         raise ValueError(f"the job's blocks lie in {first_chunk} chunks, but it names {len(chunk_ids)}")

@@ -3,29 +3,35 @@
 import uuid
 from typing import Any
 
-from vllm.distributed import parallel_state
-from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
-
+from longshore.integrations.vllm import _engine
+from longshore.integrations.vllm._settings import Settings
 from longshore.integrations.vllm._worker import Worker
 
+_CPUOffloadingSpec: Any = _engine.spec_base()
 
-class LongshoreSpec(CPUOffloadingSpec):  # type: ignore[misc]
+
+class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
     """vLLM's `CPUOffloadingSpec` over a Longshore pool. It takes the same settings, `block_quota` and `packed`."""
 
     def __init__(self, config: Any) -> None:
-        if tiers := config.extra_config.get("secondary_tiers"):
-            names = ", ".join(str(tier.get("type") if isinstance(tier, dict) else tier) for tier in tiers)
-            raise ValueError(
-                f"secondary_tiers ({names}): LongshoreSpec has no disk or remote tiers; use TieringOffloadingSpec"
-            )
-        if config.canonical_layout:
-            raise ValueError("canonical_layout: it serves secondary_tiers, which LongshoreSpec does not have")
-        self._packed = config.extra_config.get("packed", False)
-        if not isinstance(self._packed, bool):
-            raise TypeError(f"packed: expected true or false, found {self._packed!r}")
-        if self._packed and config.model.dtype != "bfloat16":
-            raise ValueError(f"packed: only a bfloat16 cache packs, and this one is {config.model.dtype}")
+        _engine.probe(Worker)
+        self._settings = Settings.read(*_engine.extra_config_and_dtype(config))
         super().__init__(config)
+        _engine.decline_async_init(self)
+        self._sizing, self._is_exporting = _engine.sizing(self), False
+
+    @classmethod
+    def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
+        """vLLM's own, and the tokens that the pool holds."""
+        return {**super().build_metric_definitions(extra_config), **_engine.metric_definitions()}
+
+    def get_manager(self) -> Any:
+        """vLLM's own, which also reports the tokens that the pool holds."""
+        manager = super().get_manager()
+        if not self._is_exporting:
+            self._is_exporting = True
+            _engine.export_held_tokens(manager, self._sizing)
+        return manager
 
     def _uses_shared_region(self) -> bool:
         """Ranks that hold the same data share one pool of ours on every platform, ROCm included."""
@@ -33,18 +39,9 @@ class LongshoreSpec(CPUOffloadingSpec):  # type: ignore[misc]
 
     def create_worker(self, kv_caches: Any) -> Worker:
         """This rank's worker, with its pool pinned."""
-        return Worker(
-            kv_caches,
-            chunks=self.num_chunks,
-            blocks_per_chunk=self.blocks_per_chunk,
-            block_quota=self.extra_config.get("block_quota"),
-            packed=self._packed,
-            name=self._shared_name() if self.replicated_layout else None,
-        )
+        return Worker(kv_caches, self._sizing, self._settings, self._shared_name() if self._sizing.is_shared else None)
 
     def _shared_name(self) -> str:
-        name = f"vllm {self.config.engine_id}"
-        if parallel_state.model_parallel_is_initialized():
-            # Two servers on one host may have been given the same engine_id.
-            name += " " + parallel_state.get_tp_group().broadcast_object(uuid.uuid4().hex, src=0)
-        return name
+        # Two servers on one host may have been given the same engine_id.
+        suffix = _engine.from_first_rank(uuid.uuid4().hex)
+        return f"vllm {self._sizing.engine_id}" + (f" {suffix}" if suffix else "")

@@ -5,15 +5,14 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import torch
-from vllm.logger import init_logger
-from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 
 from longshore import kv
 from longshore.integrations._counters import Counters, Totals
+from longshore.integrations.vllm import _engine
 from longshore.integrations.vllm._blocks import as_bfloat16, blocks_and_slots, layers_and_groups
+from longshore.integrations.vllm._settings import Settings
 
-# vLLM shows only the loggers beneath its own.
-_log = init_logger("vllm.longshore")
+_OffloadingWorker: Any = _engine.worker_base()
 
 
 class _Job(NamedTuple):
@@ -31,37 +30,31 @@ class _Queue:
         self.jobs: deque[_Job] = deque()
 
 
-class Worker(OffloadingWorker):  # type: ignore[misc]
+class Worker(_OffloadingWorker):  # type: ignore[misc]
     """One rank's transfers. A job that fails raises, from the call that submits it or that finds it ended."""
 
-    def __init__(
-        self,
-        kv_caches: Any,
-        chunks: int,
-        blocks_per_chunk: int,
-        block_quota: int | None,
-        packed: bool,
-        name: str | None,
-    ) -> None:
-        layers, self._groups = layers_and_groups(kv_caches)
-        if packed:
+    def __init__(self, kv_caches: Any, size: _engine.Sizing, settings: Settings, name: str | None) -> None:
+        layers, self._groups = layers_and_groups(_engine.read_cache(kv_caches))
+        self._read_job, self._result = _engine.job_reader(kv_caches), _engine.result_type()
+        if settings.packed:
             layers = [tuple(map(as_bfloat16, layer)) for layer in layers]
-        slots, start = chunks * blocks_per_chunk, time.monotonic()
+        self._blocks_per_chunk, start = size.blocks_per_chunk, time.monotonic()
         # vLLM starts even if not one chunk fits, and then submits no jobs.
+        slots = max(size.chunks * size.blocks_per_chunk, 1)
         self._pool = kv.HostPool(
-            layers, max(slots, 1), blocks_per_chunk, block_quota=block_quota, packed=packed, name=name
+            layers, slots, size.blocks_per_chunk, block_quota=settings.block_quota, packed=settings.packed, name=name
         )
-        _log.info(
-            "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s",
-            chunks,
+        _engine.log.info(
+            "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s%s",
+            size.chunks,
             self._pool.nbytes / 1e9,
             time.monotonic() - start,
             self._pool.block_quota,
-            ", packed" if packed else "",
+            ", packed" if settings.packed else "",
             ", shared by all ranks" if name else "",
+            "" if size.tokens is None else f", room for {size.tokens} tokens",
         )
-        self._blocks_per_chunk = blocks_per_chunk
-        self._counters = Counters(_log, "KV offloading")
+        self._counters = Counters(_engine.log, "KV offloading")
         self._queues = [_Queue(direction, layers[0][0].device) for direction in ("save", "load", "load")]
         self._stores, self._loads, self._expedited_loads = self._queues
 
@@ -73,14 +66,14 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         """Starts loading host chunks into GPU blocks. An expedited load does not queue behind the others."""
         return self._submit(self._expedited_loads if expedited else self._loads, job_id, dst_spec, src_spec)
 
-    def get_finished(self) -> list[TransferResult]:
+    def get_finished(self) -> list[Any]:
         """The jobs that have ended since the last call. It does not wait."""
         results = []
         for queue in self._queues:
             while queue.jobs and all(transfer.done() for transfer in queue.jobs[0].transfers):
                 job = queue.jobs.popleft()
                 seconds = sum(transfer.seconds or 0.0 for transfer in job.transfers)
-                results.append(TransferResult(job.id, True, job.bytes, seconds))
+                results.append(self._result(job.id, True, job.bytes, seconds))
         return results
 
     def wait(self, job_ids: set[int]) -> None:
@@ -103,7 +96,7 @@ class Worker(OffloadingWorker):  # type: ignore[misc]
         return self._counters.totals()
 
     def _submit(self, queue: _Queue, job_id: int, gpu_spec: Any, host_spec: Any) -> bool:
-        shares = blocks_and_slots(gpu_spec, host_spec.block_ids, self._blocks_per_chunk)
+        shares = blocks_and_slots(self._read_job(gpu_spec, host_spec), self._blocks_per_chunk)
         work = [(group, *share) for group, share in zip(self._groups, shares, strict=True) if len(share[0])]
         if queue.stream is not None:
             # The model may still be writing the blocks of a store, or zeroing those of a load.
