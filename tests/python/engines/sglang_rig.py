@@ -1,6 +1,8 @@
 """SGLang's real pools and transfer engine, with the plug-in loaded by SGLang's own loader."""
 
+import contextlib
 import os
+import unittest
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -20,7 +22,11 @@ from sglang.srt.mem_cache import device_pool_info as infos  # noqa: E402
 from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine  # noqa: E402
 from sglang.srt.mem_cache.pool_host import base, common, mha, mla  # noqa: E402
 
+from longshore.integrations import _counters  # noqa: E402
 from longshore.integrations.sglang import _pools  # noqa: E402
+
+# Or a line of totals could fall into any test that reads the log.
+_counters.TICK_SECONDS = 3600
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,6 +34,34 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def without_longshore():
     """Pools that are built meanwhile stay SGLang's own."""
     return mock.patch.object(_pools, "refusal", return_value="it is the one to compare with")
+
+
+def is_without_longshore():
+    return isinstance(_pools.refusal, mock.Mock)
+
+
+@contextlib.contextmanager
+def skipping_without_sgl_kernel():
+    try:
+        yield
+    except NotImplementedError as cause:
+        if "sgl_kernel" not in str(cause):
+            raise
+        raise unittest.SkipTest("SGLang's own path needs sgl_kernel") from None
+
+
+def enough_memory():
+    """SGLang would otherwise want 10 GiB to spare."""
+    return base.host_memory_budget_scope((1 << 40, 1 << 40))
+
+
+def bytes_of(*tensors):
+    return torch.cat([tensor.flatten().clone().view(torch.uint8).cpu() for tensor in tensors if tensor.numel()])
+
+
+def pages(count, of, page):
+    """The indices of `count` random pages among the first `of`."""
+    return (torch.randperm(of)[:count, None] * page + torch.arange(page)).flatten()
 
 
 def random_rows(*shape):
@@ -79,7 +113,7 @@ def host_pool(info, layout, tokens, cls=None, **options):
     if isinstance(info, infos.MLABufferInfo):
         cls, options = cls or mla.MLATokenToKVPoolHost, {"target_layer_num": len(info.buffers), **options}
     options = {"pin_memory": info.device.type == "cuda", **options}
-    with base.host_memory_budget_scope(1 << 40):  # SGLang would otherwise want 10 GiB to spare.
+    with enough_memory():
         pool = (cls or mha.get_mha_host_pool_cls(info))(
             info,
             host_to_device_ratio=1,

@@ -32,6 +32,12 @@ def for_sglang():
         sys.modules.update({name: _Absent(name) for name in ("sgl_kernel", "sgl_kernel.kvcacheio")})
 
 
+def for_sglangs_tree():
+    """Its module imports the server's checks of JSON schemas, which it never calls."""
+    names = ("jsonschema", "referencing")
+    sys.modules.update({name: _Absent(name) for name in names if not importlib.util.find_spec(name)})
+
+
 def for_vllm():
     """`swap_blocks_batch` of `vllm._C_stable_libtorch` is one call to the driver, which is made here instead."""
     if not torch.cuda.is_available():

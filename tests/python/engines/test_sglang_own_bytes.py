@@ -1,5 +1,6 @@
 """`LONGSHORE_SGLANG_PACKED` and `LONGSHORE_SGLANG_LAYOUT`: what they carry, and where they are refused."""
 
+import ctypes
 import logging
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 pytest.importorskip("sglang", reason="`scripts/engines` installs it")
 
 import sglang_rig as rig
+from sglang.srt.mem_cache.pool_host import common
 from sglang.srt.runtime_context import get_context
+from sglang.srt.server_args import ServerArgs
 
 from longshore.integrations.sglang import counters
 
@@ -31,9 +34,34 @@ def setting(request, monkeypatch):
     return request.param[0]
 
 
-def build(kind="mha", layout="page_first", dtype=torch.bfloat16):
+@pytest.fixture(params=["SGLANG_HUGEPAGE_SIZE", "HSA_USERPTR_FOR_PAGED_MEM"])
+def chosen_memory(request, monkeypatch):
+    """The variable that chooses hugetlb pages or GTT, and each buffer that SGLang then allocates in that way."""
+    allocate, buffers = common.alloc_mmap, []
+
+    def record(dims, dtype):
+        buffers.append(torch.zeros(dims, dtype=dtype, pin_memory=True) if is_gtt and has_gpu else allocate(dims, dtype))
+        return buffers[-1]
+
+    is_gtt, has_gpu = request.param == "HSA_USERPTR_FOR_PAGED_MEM", rig.DEVICE == "cuda"
+    monkeypatch.setenv(request.param, "0" if is_gtt else "2MB")
+    monkeypatch.setattr(common, "_is_hip", is_gtt)
+    monkeypatch.setattr(common, "_alloc_hip_host_tensor" if is_gtt else "alloc_mmap", record)
+    if not has_gpu:
+        monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
+    return request.param, buffers
+
+
+def build(kind="mha", layout="page_first", dtype=torch.bfloat16, page=4, **options):
     cache = torch.randn((2, 16, 64, 4, 32) if kind == "mha" else (1, 16, 64, 1, 576)).to(rig.DEVICE, dtype)
-    return cache, rig.host_pool((rig.mha_info if kind == "mha" else rig.mla_info)(*cache, 4), layout, 96)
+    return cache, rig.host_pool((rig.mha_info if kind == "mha" else rig.mla_info)(*cache, page), layout, 96, **options)
+
+
+def start(**arguments):
+    """What SGLang's launcher does with its arguments, before it starts the processes that load the model."""
+    server_args = ServerArgs(model_path="dummy", served_model_name="dummy", chunked_prefill_size=-1, **arguments)
+    server_args.resolve_once()
+    server_args.check_server_args()
 
 
 @pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_first_direct", "page_unified"])
@@ -98,3 +126,90 @@ def test_the_pool_hands_out_no_bytes(setting):
 def test_a_running_server_cannot_be_given_a_storage_back_end(setting):
     with pytest.raises(ValueError, match="cannot be used with a storage back end"):
         rig.HiCacheController.attach_storage_backend(None, "file")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reader"),
+    [
+        ({"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}, "the storage back end 'file'"),
+        (
+            {"disaggregation_decode_enable_offload_kvcache": True, "hicache_storage_backend": "nixl"},
+            "the storage back end 'nixl'",
+        ),
+        ({"disaggregation_decode_host_receive_threshold": 0.5}, "--disaggregation-decode-host-receive-threshold"),
+    ],
+)
+def test_the_launcher_refuses_it_before_any_model_is_loaded(arguments, reader, setting):
+    with pytest.raises(ValueError, match=f"{setting} .* {reader}"):
+        start(**arguments)
+
+
+def test_the_launcher_refuses_a_value_that_is_not_understood(setting, monkeypatch):
+    monkeypatch.setenv(setting, "yes")
+    with pytest.raises(ValueError, match=f"{setting}: expected"):
+        start(enable_hierarchical_cache=True)
+
+
+def test_the_launcher_refuses_nothing_that_works(setting, monkeypatch):
+    start(enable_hierarchical_cache=True)
+    start(hicache_storage_backend="file")  # There will be no host pool.
+    monkeypatch.delenv(setting)
+    start(enable_hierarchical_cache=True, hicache_storage_backend="file")
+
+
+@pytest.mark.parametrize("page", [1, 4])
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_unified"])
+@pytest.mark.parametrize("kind", ["mha", "mla"])
+def test_a_page_major_pool_lies_in_the_memory_that_was_chosen(kind, layout, page, chosen_memory, monkeypatch):
+    monkeypatch.setenv("LONGSHORE_SGLANG_LAYOUT", "page_major")
+    cache, pool = build(kind, layout, page=page, pin_memory=True)
+    (memory,) = chosen_memory[1]
+    expected = cache.clone()
+    expected[:, :, 32:48] = cache[:, :, :16]
+    rig.save(pool, SLOTS, torch.arange(16))
+    rig.load(pool, SLOTS, torch.arange(32, 48))
+    assert torch.equal(cache, expected)
+
+    # (band of layers, page, layer in band, K or V, token in page, row), where only pages of one token have bands
+    bands = 8 if page == 1 else 1
+    saved = cache[:, :, :16].flatten(3).unflatten(2, (-1, page)).unflatten(1, (bands, -1)).permute(1, 3, 2, 0, 4, 5)
+    assert torch.equal(memory.view(bands, -1, *saved.shape[2:])[:, 40 // page : 56 // page], saved.cpu())
+    pool.destroy()
+
+
+def test_a_page_major_pool_is_locked_as_sglangs_is(monkeypatch):
+    monkeypatch.setenv("LONGSHORE_SGLANG_LAYOUT", "page_major")
+    locked = []
+    monkeypatch.setattr(common._libc(), "mlock", lambda address, size: locked.append((address.value, size.value)) or 0)
+    cache, pool = build(pin_memory=True)
+    cache.fill_(1)
+    for slots in torch.arange(96).split(48):
+        rig.save(pool, slots, torch.arange(48))
+    (span,) = locked
+    memory = torch.frombuffer(bytearray(ctypes.string_at(*span)), dtype=cache.dtype)
+    assert (memory == 1).sum() == cache[:, :, 0].numel() * 96
+
+
+def test_packing_is_refused_by_name_where_the_memory_was_chosen(packed, chosen_memory):
+    for attempt in (lambda: start(enable_hierarchical_cache=True), lambda: build(pin_memory=True)):
+        with pytest.raises(ValueError, match=f"LONGSHORE_SGLANG_PACKED cannot be used with {chosen_memory[0]}"):
+            attempt()
+
+
+def test_a_cache_that_packing_leaves_plain_gets_the_memory_that_was_chosen(packed, chosen_memory):
+    start(enable_hierarchical_cache=True, kv_cache_dtype="fp8_e4m3")
+    _, pool = build(dtype=torch.uint8, pin_memory=True)
+    assert pool.kv_buffer is chosen_memory[1][0]
+    pool.destroy()
+
+
+def test_hugetlb_pages_that_are_switched_off_are_no_choice(packed, monkeypatch):
+    monkeypatch.setenv("SGLANG_HUGEPAGE_SIZE", "2MB")
+    monkeypatch.setenv("SGLANG_HUGEPAGE_MODE", "off")
+    start(enable_hierarchical_cache=True)
+    assert counters(build(pin_memory=True)[1]) is not None
+
+
+def test_a_packed_pool_says_that_it_is_not_locked(packed, caplog):
+    build(pin_memory=True)
+    assert "does not mlock a packed pool" in caplog.text

@@ -69,7 +69,7 @@ def test_after_an_upgrade_that_moves_a_target_it_hooks_nothing_and_says_so(chang
 
 
 def test_if_sglang_fails_to_apply_one_hook_it_takes_no_pool_and_says_so(monkeypatch, log):
-    lost = "sglang.srt.mem_cache.pool_host.base.HostKVCache.destroy"
+    lost = "sglang.srt.mem_cache.pool_host.mamba.MambaPoolHost.destroy"
     monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {lost})
     assert counters(rig.host_pool(mha_info(), "page_first_direct", 96, io_backend="direct")) is None
     (record,) = log()
@@ -100,7 +100,7 @@ def test_a_pool_of_another_kind_is_announced_once(log):
         rig.load(MambaPool(), FIRST, FIRST, layers=3)
     assert MambaPool.load_to_device_per_layer_physical.call_count == 6
     assert [record.message for record in log()] == [
-        "Longshore leaves MambaPool to SGLang: it is not an MHA or MLA pool"
+        "Longshore leaves MambaPool to SGLang: it is of no kind that Longshore knows"
     ]
 
 

@@ -225,6 +225,8 @@ def test_the_last_layers_event_does_not_call_a_failed_load_done(monkeypatch):
             self.finish_event.record()
 
     class FailedOnTheGpu:
+        seconds = None
+
         def wait_layer(self, layer):
             pass
 
@@ -232,7 +234,7 @@ def test_the_last_layers_event_does_not_call_a_failed_load_done(monkeypatch):
             raise IndexError("a row was skipped")
 
     (_, pool), events = build("mha", "page_first"), LayerEvents()
-    monkeypatch.setattr(pool.longshore_carrier, "load", lambda *_: FailedOnTheGpu())
+    monkeypatch.setattr(pool.longshore_carrier.lanes[0], "load", lambda *_: FailedOnTheGpu())
     transfers = [rig.transfer(pool, torch.arange(4), torch.arange(4), False)]
     engine = rig.engine_for("page_first")
     engine.submit_host_to_device(transfers, transfer_layer_id_max=LAYERS, on_layer_done=events.complete)

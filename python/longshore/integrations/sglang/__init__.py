@@ -12,9 +12,12 @@ _log = logging.getLogger(__name__)
 
 
 def counters(host_pool: Any) -> dict[str, Totals] | None:
-    """The "save" and "load" totals of one of SGLang's host pools, or None if SGLang's own code carries it."""
+    """The "save" and "load" totals of one of SGLang's host pools, or None if SGLang's own code carries it.
+
+    Pools that share their slots, as an indexer does with its KV cache, are counted together.
+    """
     carrier = getattr(host_pool, "longshore_carrier", None)
-    return None if carrier is None else carrier.counters.totals()
+    return None if carrier is None else carrier.tally.counters.totals()
 
 
 def _load_plugin() -> None:
@@ -25,5 +28,5 @@ def _load_plugin() -> None:
         from longshore.integrations.sglang import _hooks
 
         _hooks.register()
-    except (ImportError, AttributeError) as cause:
+    except Exception as cause:
         _log.error("LONGSHORE IS OFF, though LONGSHORE_SGLANG is set: this SGLang is not one it can hook: %s", cause)

@@ -1,62 +1,143 @@
 """A packed or page-major pool's bytes are not SGLang's, so it can serve only where nothing else reads them."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from longshore.integrations.sglang._settings import choice, server_argument, switch
+from longshore import kv
+from longshore.integrations.sglang import _sglang
+from longshore.integrations.sglang._lane import Lane, cache_layers
+from longshore.integrations.sglang._rows import Pair, Rows
+from longshore.integrations.sglang._settings import choice, switch
 
 _log = logging.getLogger(__package__)
 
 _PACKED, _LAYOUT = "LONGSHORE_SGLANG_PACKED", "LONGSHORE_SGLANG_LAYOUT"
 
-# The pool's methods that hand out its bytes or their addresses.
-_READERS = (
-    "get_contiguous_buf_infos",
-    "get_data_page",
-    "get_hybrid_pool_buffer",
-    "get_page_buffer_meta",
-    "get_split_heads_page_buffer_meta",
-    "set_from_flat_data_page",
-)
+# With pages of one slot, `page_major` cuts the layers into this many bands, as a load is cut into groups.
+_BANDS = 8
 
 
-def setting() -> str | None:
-    """The variable that asks for bytes of our own, if one does."""
-    return _LAYOUT if _is_page_major() else _PACKED if switch(_PACKED) else None
+class Plan(NamedTuple):
+    """How one pool is to keep bytes of our own."""
+
+    is_packed: bool
+    is_page_major: bool
+    has_own_memory: bool
+    """If not, we lay our bytes out in SGLang's buffers, because the operator has chosen their kind of memory."""
+    is_pinned: bool
+
+    @property
+    def name(self) -> str:
+        return "packed" if self.is_packed else "page_major"
+
+    def lane(self, rows: Rows, slots: int, page: int, block_quota: int | None) -> Lane:
+        """It has one quota for both directions."""
+        layers = cache_layers(rows.layers)
+        if not self.has_own_memory:
+            pool = kv.HostPool.over(layers, _page_major(rows, slots, page), block_quota=block_quota)
+        else:
+            layout: Any = "page_major" if self.is_page_major else "page_first"
+            pool = kv.HostPool(layers, slots, page, layout, block_quota, self.is_packed)
+        if self.is_pinned and self.is_packed:
+            _log.warning("Longshore does not mlock a packed pool, as SGLang does its own. It is pinned all the same.")
+        elif self.is_pinned and self.has_own_memory:
+            # The storage of the first view reaches to the end of the pool's memory.
+            first = min((view for layer in pool.host_layers for view in layer), key=torch.Tensor.data_ptr)
+            _sglang.adopt(torch.empty(0, dtype=torch.uint8, device="cpu").set_(first.untyped_storage()))
+        return Lane(rows.slot_map, rows.layers, pool, pool)
 
 
-def pool_options(dtype: Any) -> dict[str, Any] | None:
-    """For a pool of our own bytes, or None if it keeps SGLang's. It raises if ours are asked for and would be wrong."""
-    if not setting():
+def _page_major(rows: Rows, slots: int, page: int) -> list[tuple[Any, ...]]:
+    """Views that use each of SGLang's buffers as (band, page, layer in band, K or V, token in page, row)."""
+    layers, bands = list(rows.layers.values()), _BANDS if page == 1 else 1
+    members: dict[Any, dict[int, list[Pair]]] = defaultdict(lambda: defaultdict(list))
+    for n, pairs in enumerate(layers):
+        for pair in pairs:
+            members[pair.host.untyped_storage().data_ptr()][-(-(n + 1) * bands // len(layers))].append(pair)
+    views = {}
+    for of_buffer in members.values():
+        start = 0
+        for pairs in of_buffer.values():
+            widths = [page * pair.device[0].numel() for pair in pairs]
+            band = pairs[0].host.as_strided((slots // page, sum(widths)), (sum(widths), 1), start)
+            start += band.numel()
+            for pair, pages in zip(pairs, band.split(widths, 1), strict=True):
+                views[id(pair)] = pages.unflatten(1, (page, *pair.device.shape[1:]))
+    return [tuple(views[id(pair)] for pair in pairs) for pairs in layers]
+
+
+def plan(cls: type, arguments: Mapping[str, Any]) -> Plan | None:
+    """None if a pool keeps SGLang's bytes. It raises if ours are asked for and would be wrong."""
+    if not _setting():
         return None
-    if backend := server_argument("memory", "hicache_storage_backend"):
-        _refuse(f"the storage back end {backend!r}")
-    if server_argument("disagg", "disaggregation_decode_host_receive_threshold") not in (None, 1):
-        _refuse("--disaggregation-decode-host-receive-threshold")
-    options: dict[str, Any] = {"layout": "page_major"} if _is_page_major() else {}
-    if switch(_PACKED) and dtype == torch.bfloat16:
-        options["packed"] = True
+    _refuse_readers(
+        _sglang.server_argument("memory", "hicache_storage_backend"),
+        _sglang.server_argument("disagg", "disaggregation_decode_host_receive_threshold"),
+    )
+    if _sglang.KINDS[cls].name not in ("mha", "mla"):
+        return None
+    dtype = arguments["buffer_info"].dtype
+    is_packed = switch(_PACKED) and dtype == torch.bfloat16
+    if is_packed:
+        _refuse_chosen_memory()
     elif switch(_PACKED):
         _log.warning("Longshore leaves a pool of %s plain, though %s is set: only bfloat16 packs", dtype, _PACKED)
-    return options or None
+    if not (is_packed or _is_page_major()):
+        return None
+    return Plan(is_packed, _is_page_major(), not _sglang.memory_choice(), arguments["pin_memory"])
+
+
+def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
+    """Refuses in the launcher what a pool would refuse only after the model has loaded."""
+    given = _sglang.launch_arguments(server_args)
+    has_host_pools = (
+        given.enable_hierarchical_cache
+        or given.disaggregation_decode_enable_offload_kvcache
+        or given.disaggregation_decode_retraction_backup == "host_pool"
+        or given.disaggregation_decode_host_receive_threshold < 1
+    )
+    if has_host_pools and _setting():
+        _refuse_readers(given.hicache_storage_backend, given.disaggregation_decode_host_receive_threshold)
+        if switch(_PACKED) and given.kv_cache_dtype in ("auto", "bf16", "bfloat16"):
+            _refuse_chosen_memory()
+    return original(server_args)
+
+
+def attach_storage(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A running server can be given a storage back end."""
+    return _refuse("a storage back end") if _setting() else original(*args, **kwargs)
 
 
 def forbid_reading(pool: Any) -> None:
-    for name in _READERS:
+    for name in _sglang.READERS:
         setattr(pool, name, lambda *args, _name=name, **kwargs: _refuse(_name))
 
 
-def attach_storage_backend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A running server can be given one."""
-    return _refuse("a storage back end") if setting() else original(*args, **kwargs)
+def _setting() -> str | None:
+    """The variable that asks for bytes of our own, if one does."""
+    is_packed = switch(_PACKED)
+    return _LAYOUT if _is_page_major() else _PACKED if is_packed else None
 
 
 def _is_page_major() -> bool:
     return choice(_LAYOUT, "sglang", "page_major") == "page_major"
 
 
+def _refuse_readers(storage_backend: str | None, receive_threshold: float | None) -> None:
+    if storage_backend:
+        _refuse(f"the storage back end {storage_backend!r}")
+    if receive_threshold not in (None, 1):
+        _refuse("--disaggregation-decode-host-receive-threshold")
+
+
 def _refuse(reader: str) -> NoReturn:
-    raise ValueError(f"{setting()} cannot be used with {reader}, which needs the host pool's bytes in SGLang's layout")
+    raise ValueError(f"{_setting()} cannot be used with {reader}, which needs the host pool's bytes in SGLang's layout")
+
+
+def _refuse_chosen_memory() -> None:
+    if chosen := _sglang.memory_choice():
+        raise ValueError(f"{_PACKED} cannot be used with {chosen}: a packed pool allocates its own memory")

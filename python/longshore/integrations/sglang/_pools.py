@@ -1,152 +1,149 @@
-"""Hooks on the building of SGLang's host pools: which we take, their memory, and the kernels they no longer need."""
+"""Hooks on the life of SGLang's host pools: taking one over as it is built, and letting it go."""
 
+import gc
 import inspect
 import logging
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextvars import Context, copy_context
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, MLABufferInfo
-from sglang.srt.mem_cache.pool_host import common, mha, mla
-from sglang.srt.mem_cache.storage.mmap.mmap_allocator import hugepage_size_requested
 
-from longshore import pinned_zeros
-from longshore.integrations.sglang import _own_bytes
+from longshore import kv
+from longshore.integrations.sglang import _layouts, _own_bytes, _sglang
+from longshore.integrations.sglang._build import STAGED_LAYOUTS, Build, under_way
 from longshore.integrations.sglang._carrier import Carrier
-from longshore.integrations.sglang._layouts import LAYOUTS
-from longshore.integrations.sglang._settings import server_argument
+from longshore.integrations.sglang._lane import Lane
+from longshore.integrations.sglang._refusals import cache_device, refusal
+from longshore.integrations.sglang._rows import Description
 
 _log = logging.getLogger(__package__)
 
-_CLASSES = (mha.MHATokenToKVPoolHost, mha.AsymmetricMHATokenToKVPoolHost, mla.MLATokenToKVPoolHost)
 
-
-@dataclass
-class _Build:
-    device: Any = None
-    """Where the cache is, if the pool is ours."""
-    own_options: dict[str, Any] | None = None
-    """Those of our own pool, if the slots lie there and not in SGLang's buffer."""
-    pinning_seconds: float = 0.0
-
-
-_build: ContextVar[_Build | None] = ContextVar("longshore_build", default=None)
-
-
-def _ours() -> _Build | None:
-    build = _build.get()
-    return build if build and build.device else None
-
-
-def refusal(pool: Any, buffer_info: Any, layout: str, pin_memory: bool) -> str | None:
-    """Why SGLang's own code must carry this pool, if it must."""
-    if type(pool) not in _CLASSES:
-        return "its class has transfers of its own"
-    if isinstance(buffer_info, mla.MLAHostAllocation):
-        return "it holds no data on this rank"
-    if layout not in LAYOUTS:
-        return f"its layout is {layout}"
-    if buffer_info.device.type not in ("cuda", "cpu"):
-        return f"its cache is on {buffer_info.device}"
-    if buffer_info.device.type == "cuda" and not pin_memory:
-        return "its memory is not pinned"
-    if server_argument("memory", "enable_hisparse"):
-        return "HiSparse copies from it by itself"
-    if isinstance(buffer_info, MLABufferInfo):
-        if not isinstance(buffer_info.buffers, tuple):
-            return "its cache is split into K and V"
-        return None if buffer_info.buffers else "it has no layers on this rank"
-    if buffer_info.transfer_buffers is not None:
-        return "its cache may move"
-    if buffer_info.buffers.layout not in (KVBufferLayout.NHD, KVBufferLayout.HND):
-        return f"its cache's layout is {buffer_info.buffers.layout.value}"
-    return None if buffer_info.buffers.k else "it has no layers on this rank"
-
-
-def build_pool(original: Callable[..., None], unhooked: list[str], pool: Any, *args: Any, **kwargs: Any) -> None:
+def build_pool(original: Callable[..., None], pool: Any, *args: Any, **kwargs: Any) -> None:
     """Runs a pool's `__init__`, and takes the pool over if we can."""
+    if (outer := under_way.get()) and outer.pool is pool:
+        original(pool, *args, **kwargs)  # It is a base class's.
+        return
     call = inspect.signature(original).bind(pool, *args, **kwargs)
     call.apply_defaults()
-    info, layout, pin_memory = (call.arguments[name] for name in ("buffer_info", "layout", "pin_memory"))
-    if unhooked:
+    if unhooked := _sglang.unhooked():
         _log.error("LONGSHORE IS OFF, though LONGSHORE_SGLANG is set: SGLang did not hook %s", ", ".join(unhooked))
-    elif reason := refusal(pool, info, layout, pin_memory):
+    elif reason := _refusal(type(pool), call):
         _log.warning("Longshore leaves %s to SGLang: %s", type(pool).__name__, reason)
-    build = _Build() if unhooked or reason else _Build(info.device, _own_bytes.pool_options(info.dtype))
-    if build.own_options:
-        call.arguments["pin_memory"] = False  # SGLang's own buffer will have no memory.
-
-    token = _build.set(build)
-    try:
-        original(*call.args, **call.kwargs)
-    finally:
-        _build.reset(token)
+    else:
+        _build_ours(original, pool, call)
+        return
+    with Build(pool).running():
+        original(pool, *args, **kwargs)
     pool.longshore_carrier = None
-    if build.device:
-        _take_over(pool, build)
 
 
-def _take_over(pool: Any, build: _Build) -> None:
-    start, own = time.monotonic(), build.own_options or {}
-    carrier = pool.longshore_carrier = Carrier(pool, build.own_options)
-    if build.own_options:
-        build.pinning_seconds = time.monotonic() - start
+def _refusal(cls: type, call: inspect.BoundArguments) -> str | None:
+    try:
+        return refusal(cls, call.arguments)
+    except Exception as cause:
+        return f"its arguments are not as expected: {cause!r}"
+
+
+def _build_ours(original: Callable[..., None], pool: Any, call: inspect.BoundArguments) -> None:
+    """The probes see only names. If the pool proves to be otherwise than we think, it becomes SGLang's after all."""
+    own, load_quota = _own_bytes.plan(type(pool), call.arguments), _sglang.load_block_quota()
+    build = Build(pool, cache_device(type(pool), call.arguments), has_memory=not (own and own.has_own_memory))
+    context, is_built, pin_memory = copy_context(), False, call.arguments["pin_memory"]
+    try:
+        call.arguments["pin_memory"] = pin_memory and build.has_memory
+        with build.running():
+            original(*call.args, **call.kwargs)
+        is_built, pool.pin_memory = True, pin_memory  # A sidecar may take its own from here.
+        _take_over(pool, build, own, load_quota)
+        return
+    except Exception as cause:
+        if isinstance(cause, MemoryError) or not (is_built or build.is_altered):
+            raise
+        reason = repr(cause)
+    _check_settings()
+    if build.is_altered:
+        _undo(build, context)
+        call.arguments["pin_memory"] = pin_memory
+        with Build(pool, agreed_size=build.agreed_size).running():
+            original(*call.args, **call.kwargs)
+    pool.longshore_carrier = None
+    _log.error("Longshore leaves %s to SGLang: taking it over failed with %s", type(pool).__name__, reason)
+
+
+def _check_settings() -> None:
+    """Raises if one of Longshore's own is not understood, which is an error and no reason to step aside."""
+    kv.HostPool.over([torch.zeros(1, 1, device="cpu")], [torch.zeros(1, 1, device="cpu")]).close()
+
+
+def _undo(build: Build, context: Context) -> None:
+    while build.buffers:
+        _sglang.unregister(build.buffers.pop())
+    vars(build.pool).clear()
+    gc.collect()
+    # SGLang books each pool against a budget that it keeps in one of these.
+    for variable, value in context.items():
+        variable.set(value)
+
+
+def _take_over(pool: Any, build: Build, own: _own_bytes.Plan | None, load_quota: int | None) -> None:
+    description, start = _layouts.describe(pool), time.monotonic()
+    _check_nothing_is_left_behind(description, build.buffers)
+    if own:
+        lanes = [own.lane(description.rows[0], pool.size, pool.page_size, load_quota)]
+    else:
+        lanes = [Lane.over(rows.slot_map, rows.layers, load_quota) for rows in description.rows]
+    carrier = Carrier(pool, description, lanes)
+
+    pool.longshore_carrier = carrier
+    pool.can_use_write_back_jit |= pool.layout in STAGED_LAYOUTS
+    # A pool whose pages move must hold them still meanwhile, which its own methods do.
+    if description.locate_on_host is None:
+        pool.backup_from_device_all_layer = carrier.backup_from_device_all_layer
+        pool.load_to_device_per_layer = carrier.load_to_device_per_layer
+    if own:
         _own_bytes.forbid_reading(pool)
-    pool.backup_from_device_all_layer = carrier.backup_from_device_all_layer
-    pool.load_to_device_per_layer = carrier.load_to_device_per_layer
-    # Saves share staging memory, as SGLang's staged ones do, so it keeps them on one stream.
-    pool.can_use_write_back_jit = pool.layout in ("page_first", "page_unified")
     _log.info(
-        "Longshore carries the %s pool: %s, %.2f GB pinned in %.1f s, block quota %d for loads and %d for saves",
-        pool.pool_label,
-        "packed" if "packed" in own else own.get("layout", pool.layout),
-        pool.size * pool.size_per_token / 1e9,
-        build.pinning_seconds,
-        *carrier.quotas(),
+        "Longshore carries the %s pool: %s, %.2f GB pinned in %.1f s for %d slots, "
+        "block quota %d for loads and %d for saves",
+        description.label,
+        own.name if own else pool.layout,
+        sum(lane.loads.nbytes for lane in lanes) / 1e9,
+        build.pinning_seconds if build.has_memory else time.monotonic() - start,
+        pool.size,
+        lanes[0].loads.block_quota,
+        lanes[0].saves.block_quota,
     )
 
 
-def destroy(original: Callable[..., None], self: Any) -> None:
-    if carrier := getattr(self, "longshore_carrier", None):
-        self.longshore_carrier = None
+def _check_nothing_is_left_behind(description: Description, buffers: list[Any]) -> None:
+    """A later SGLang may give a pool one more buffer, as for scales, which we would silently never fill."""
+    carried = [pair.host.untyped_storage() for rows in description.rows for own in rows.layers.values() for pair in own]
+    for buffer in buffers:
+        if not any(storage is buffer.untyped_storage() for storage in carried):
+            raise ValueError(f"it has a host buffer of shape {tuple(buffer.shape)} that Longshore does not know")
+
+
+def destroy_pool(original: Callable[..., None], pool: Any) -> None:
+    carrier = getattr(pool, "longshore_carrier", None)
+    if carrier:
+        pool.longshore_carrier = None
         carrier.close()
-        # Our memory is unpinned when its last view goes.
-        self.k_data_refs = self.v_data_refs = self.host_kv_data_refs = self.data_refs = []
-    original(self)
+    original(pool)
+    if carrier:
+        _drop_views(pool, carrier.host_addresses)
 
 
-def alloc_with_host_register(
-    original: Callable[..., Any], dims: Any, dtype: Any, device: str, pin_memory: bool, allocator: Any, **kwargs: Any
-) -> Any:
-    build, start = _ours(), time.monotonic()
-    if build and build.own_options:
-        return torch.empty(dims, dtype=dtype, device="meta")
-    is_plain = type(allocator) is common.HostTensorAllocator and not common.hip_host_memory_is_gtt(allocator)
-    # A storage back end's memory, hugetlb pages and ROCm's GTT are the operator's choices, and stay.
-    if build and pin_memory and is_plain and not hugepage_size_requested():
-        buffer = _registered(dims, dtype, build.device)
-    else:
-        buffer = original(dims, dtype, device, pin_memory, allocator, **kwargs)
-    if build:
-        build.pinning_seconds += time.monotonic() - start
-    return buffer
+def _drop_views(pool: Any, addresses: set[int]) -> None:
+    """SGLang unregisters its memory and keeps views of it. Ours is unpinned when its last view goes."""
 
+    def is_view(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in addresses
 
-def _registered(dims: Any, dtype: Any, device: Any) -> Any:
-    buffer = pinned_zeros(dims, torch.empty(0, dtype=dtype, device=device))
-    setattr(buffer, common._CUDA_HOST_REGISTERED_RANGES_ATTR, [])  # There is nothing for SGLang to unregister.
-    common._mlock_host_buffer(buffer)
-    return buffer
-
-
-def unless_ours(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Skips what would start nvcc, or take staging memory, for a pool of ours."""
-    return False if _ours() else original(*args, **kwargs)
-
-
-def only_for_theirs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """SGLang prepares staging before it builds any pool. One that stays its own gets it when it is built."""
-    return original(*args, **kwargs) if _build.get() and not _ours() else None
+    for name, value in vars(pool).items():
+        if is_view(value):
+            setattr(pool, name, None)
+        elif isinstance(value, list | tuple) and any(map(is_view, value)):
+            setattr(pool, name, [])

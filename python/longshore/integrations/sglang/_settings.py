@@ -1,7 +1,6 @@
-"""The plug-in's environment variables, and the server's arguments."""
+"""The plug-in's environment variables."""
 
 import os
-from typing import Any
 
 
 def choice(name: str, default: str, other: str) -> str:
@@ -13,11 +12,3 @@ def choice(name: str, default: str, other: str) -> str:
 
 def switch(name: str) -> bool:
     return choice(name, "0", "1") == "1"
-
-
-def server_argument(namespace: str, name: str) -> Any:
-    """None where pools are built with no server around them."""
-    from sglang.srt.runtime_context import get_context
-
-    context = get_context()
-    return getattr(context.config_bag(namespace), name) if context.is_config_namespace_published(namespace) else None
