@@ -46,10 +46,12 @@ fn with_no_room_for_staging_memory_the_kernel_carries_everything_and_nobody_trie
         let pool = HostPool::new(&[&cache], &PoolOptions::new(4)).unwrap();
         assert_eq!(carriers(&pool), [Carrier::Kernel; 3]);
         assert!(stream.read::<u8>(pool.host_layers()[0][0].buffer()).unwrap() == [7; 4096]);
-        rig.refuse_sizes_from(u64::MAX);
-        rig.fail_allocation(1);
-        assert!((0..20).all(|_| carriers(&pool) == [Carrier::Kernel; 3]) && !rig.disarm());
+        // Small allocations may still come, since a finished transfer gives its scratch memory back late.
+        let tries = rig.refusals();
+        assert!(tries > 0 && (0..20).all(|_| carriers(&pool) == [Carrier::Kernel; 3]));
+        assert_eq!(rig.refusals(), tries);
 
+        rig.refuse_sizes_from(u64::MAX);
         assert_eq!(carriers(&HostPool::new(&[&cache], &PoolOptions::new(4)).unwrap()), [Carrier::CopyEngine; 3]);
     });
 }

@@ -13,6 +13,7 @@ uint64_t vgpu_last_release_scope();
 // For the whole process.
 void vgpu_fail_allocation(uint64_t nth);
 void vgpu_refuse_sizes_from(uint64_t bytes);
+uint64_t vgpu_refusals();
 bool vgpu_disarm();
 void vgpu_wait_for_handlers();
 uint64_t vgpu_live_device_allocations();

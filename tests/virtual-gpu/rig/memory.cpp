@@ -36,13 +36,14 @@ Table& table() {
 }
 
 std::atomic<uint64_t> managed_ranges;
-std::atomic<uint64_t> allocations, allocation_to_fail, refused_from{UINT64_MAX};
+std::atomic<uint64_t> allocations, allocation_to_fail, refused_from{UINT64_MAX}, refusals;
 thread_local std::optional<bool> managed_is_reserved;
 
 bool allocation_must_fail(size_t bytes) {
   const uint64_t number = ++allocations;
-  return number == allocation_to_fail || number == settings().fail_allocation ||
-         bytes >= refused_from;
+  const bool is_too_large = bytes >= refused_from;
+  refusals += is_too_large;
+  return is_too_large || number == allocation_to_fail || number == settings().fail_allocation;
 }
 
 // Opening and closing take time in proportion to the size.
@@ -164,6 +165,7 @@ using namespace vgpu;
 
 void vgpu_fail_allocation(uint64_t nth) { allocation_to_fail = allocations + nth; }
 void vgpu_refuse_sizes_from(uint64_t bytes) { refused_from = bytes; }
+uint64_t vgpu_refusals() { return refusals; }
 bool vgpu_disarm() { return allocation_to_fail.exchange(0) <= allocations; }
 void vgpu_set_managed_is_reserved(bool reserved) { managed_is_reserved = reserved; }
 uint64_t vgpu_live_device_allocations() { return count_regions(Region::Device); }

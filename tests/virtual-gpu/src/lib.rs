@@ -69,6 +69,11 @@ impl VirtualGpu {
         self.set("vgpu_refuse_sizes_from", bytes);
     }
 
+    /// How many have failed so far for their size.
+    pub fn refusals(self) -> u64 {
+        self.get("vgpu_refusals")
+    }
+
     /// Cancels [`Self::fail_allocation`], and returns whether that failure had come.
     pub fn disarm(self) -> bool {
         self.get("vgpu_disarm")
