@@ -47,8 +47,8 @@ def windowed():
     return _params(cache, 16, has_window=True), (ComponentType.SWA,)
 
 
-def recurrent():
-    """As Qwen3.5."""
+def recurrent(**mla):
+    """As Qwen3.5, or with MLA as Kimi-Linear."""
     shape = Mamba2StateShape.create(
         tp_world_size=1, intermediate_size=64, n_groups=1, num_heads=2, head_dim=32, state_size=16, conv_kernel=4
     )
@@ -63,7 +63,7 @@ def recurrent():
         mamba_layer_ids=[0, 1, 3],
         enable_mamba_extra_buffer=False,
     )
-    cache = memory_pool.HybridLinearKVPool(PAGES * 16, BF16, 16, 2, 64, [2, 4], DEVICE, requests.mamba_pool)
+    cache = memory_pool.HybridLinearKVPool(PAGES * 16, BF16, 16, 2, 64, [2, 4], DEVICE, requests.mamba_pool, **mla)
     params = _params(cache, 16, requests)
     params.token_to_kv_pool_allocator.state = requests.state
     return params, (ComponentType.MAMBA,)
@@ -90,6 +90,7 @@ MODELS = {
     "indexed with drafts": lambda: indexed(drafts=2),
     "windowed": windowed,
     "recurrent": recurrent,
+    "recurrent with MLA": lambda: recurrent(use_mla=True, kv_lora_rank=96, qk_rope_head_dim=32),
     "DeepSeek-V4": deepseek_v4,
     "MiniMax": minimax,
 }
@@ -98,7 +99,7 @@ MODELS = {
 @contextlib.contextmanager
 def serving(layout="page_first", **arguments):
     backend = rig.engine_for(layout).io_backend
-    arguments |= {"hicache_ratio": 2.0, "hicache_mem_layout": layout, "hicache_io_backend": backend}
+    arguments = {"hicache_ratio": 2.0, "hicache_mem_layout": layout, "hicache_io_backend": backend, **arguments}
     with get_context().override_server_args(enable_hierarchical_cache=True, **arguments), rig.enough_memory():
         yield
 
@@ -128,8 +129,9 @@ def cache_memory(params):
 class Model:
     """It gives the controller the work that SGLang's prefix tree would."""
 
-    def __init__(self, name):
+    def __init__(self, name, group=None):
         self.params, components = MODELS[name]()
+        self.params.tp_cache_group = group
         self.memory = cache_memory(self.params)
         for memory in self.memory:
             memory.copy_(torch.randint(256, memory.shape, dtype=torch.uint8))
@@ -162,12 +164,13 @@ class Model:
         self.controller.ack_write_queue[-1].finish_event.synchronize()
         return saved
 
-    def load(self, saved, *requests):
+    def load(self, saved, *requests, wait=True):
         for own, pages in zip(saved, requests, strict=True):
             tokens, others = self._work(pages, own)
             self.controller.load(own.slots, extra_pools=others, device_indices=tokens)
         self.controller.start_loading()
-        self.controller.ack_load_queue[-1].finish_event.synchronize()
+        if wait:
+            self.controller.ack_load_queue[-1].finish_event.synchronize()
 
     def pools(self):
         """Those that hold rows."""
@@ -185,13 +188,13 @@ def _indices(pages, page):
 
 
 @contextlib.contextmanager
-def model(name, layout="page_first", is_ours=True):
+def model(name, layout="page_first", is_ours=True, group=None):
     with contextlib.ExitStack() as stack:
         stack.enter_context(serving(layout))
         if not is_ours:
             stack.enter_context(rig.without_longshore())
             stack.enter_context(sglang_kernels.on_the_cpu())
         torch.manual_seed(1)
-        made = Model(name)
+        made = Model(name, group)
         stack.callback(made.group.destroy)
         yield made

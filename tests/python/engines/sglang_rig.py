@@ -21,6 +21,7 @@ from sglang.srt.managers.cache_controller import HiCacheController  # noqa: E402
 from sglang.srt.mem_cache import device_pool_info as infos  # noqa: E402
 from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine  # noqa: E402
 from sglang.srt.mem_cache.pool_host import base, common, mha, mla  # noqa: E402
+from sglang.srt.server_args import ServerArgs  # noqa: E402
 
 from longshore.integrations import _counters  # noqa: E402
 from longshore.integrations.sglang import _pools  # noqa: E402
@@ -48,6 +49,13 @@ def skipping_without_sgl_kernel():
         if "sgl_kernel" not in str(cause):
             raise
         raise unittest.SkipTest("SGLang's own path needs sgl_kernel") from None
+
+
+def launch(**arguments):
+    """What SGLang's launcher does with its arguments, before it starts the processes that load the model."""
+    server_args = ServerArgs(model_path="dummy", served_model_name="dummy", chunked_prefill_size=-1, **arguments)
+    server_args.resolve_once()
+    server_args.check_server_args()
 
 
 def enough_memory():

@@ -11,7 +11,6 @@ pytest.importorskip("sglang", reason="`scripts/engines` installs it")
 import sglang_rig as rig
 from sglang.srt.mem_cache.pool_host import common
 from sglang.srt.runtime_context import get_context
-from sglang.srt.server_args import ServerArgs
 
 from longshore.integrations.sglang import counters
 
@@ -55,13 +54,6 @@ def chosen_memory(request, monkeypatch):
 def build(kind="mha", layout="page_first", dtype=torch.bfloat16, page=4, **options):
     cache = torch.randn((2, 16, 64, 4, 32) if kind == "mha" else (1, 16, 64, 1, 576)).to(rig.DEVICE, dtype)
     return cache, rig.host_pool((rig.mha_info if kind == "mha" else rig.mla_info)(*cache, page), layout, 96, **options)
-
-
-def start(**arguments):
-    """What SGLang's launcher does with its arguments, before it starts the processes that load the model."""
-    server_args = ServerArgs(model_path="dummy", served_model_name="dummy", chunked_prefill_size=-1, **arguments)
-    server_args.resolve_once()
-    server_args.check_server_args()
 
 
 @pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_first_direct", "page_unified"])
@@ -141,20 +133,20 @@ def test_a_running_server_cannot_be_given_a_storage_back_end(setting):
 )
 def test_the_launcher_refuses_it_before_any_model_is_loaded(arguments, reader, setting):
     with pytest.raises(ValueError, match=f"{setting} .* {reader}"):
-        start(**arguments)
+        rig.launch(**arguments)
 
 
 def test_the_launcher_refuses_a_value_that_is_not_understood(setting, monkeypatch):
     monkeypatch.setenv(setting, "yes")
     with pytest.raises(ValueError, match=f"{setting}: expected"):
-        start(enable_hierarchical_cache=True)
+        rig.launch(enable_hierarchical_cache=True)
 
 
 def test_the_launcher_refuses_nothing_that_works(setting, monkeypatch):
-    start(enable_hierarchical_cache=True)
-    start(hicache_storage_backend="file")  # There will be no host pool.
+    rig.launch(enable_hierarchical_cache=True)
+    rig.launch(hicache_storage_backend="file")  # There will be no host pool.
     monkeypatch.delenv(setting)
-    start(enable_hierarchical_cache=True, hicache_storage_backend="file")
+    rig.launch(enable_hierarchical_cache=True, hicache_storage_backend="file")
 
 
 @pytest.mark.parametrize("page", [1, 4])
@@ -191,13 +183,13 @@ def test_a_page_major_pool_is_locked_as_sglangs_is(monkeypatch):
 
 
 def test_packing_is_refused_by_name_where_the_memory_was_chosen(packed, chosen_memory):
-    for attempt in (lambda: start(enable_hierarchical_cache=True), lambda: build(pin_memory=True)):
+    for attempt in (lambda: rig.launch(enable_hierarchical_cache=True), lambda: build(pin_memory=True)):
         with pytest.raises(ValueError, match=f"LONGSHORE_SGLANG_PACKED cannot be used with {chosen_memory[0]}"):
             attempt()
 
 
 def test_a_cache_that_packing_leaves_plain_gets_the_memory_that_was_chosen(packed, chosen_memory):
-    start(enable_hierarchical_cache=True, kv_cache_dtype="fp8_e4m3")
+    rig.launch(enable_hierarchical_cache=True, kv_cache_dtype="fp8_e4m3")
     _, pool = build(dtype=torch.uint8, pin_memory=True)
     assert pool.kv_buffer is chosen_memory[1][0]
     pool.destroy()
@@ -206,7 +198,7 @@ def test_a_cache_that_packing_leaves_plain_gets_the_memory_that_was_chosen(packe
 def test_hugetlb_pages_that_are_switched_off_are_no_choice(packed, monkeypatch):
     monkeypatch.setenv("SGLANG_HUGEPAGE_SIZE", "2MB")
     monkeypatch.setenv("SGLANG_HUGEPAGE_MODE", "off")
-    start(enable_hierarchical_cache=True)
+    rig.launch(enable_hierarchical_cache=True)
     assert counters(build(pin_memory=True)[1]) is not None
 
 

@@ -1,7 +1,7 @@
 """Hooks on what a pool's `__init__` calls: its memory, and the kernels and staging that ours do without."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,6 +25,8 @@ class Build:
     """Where the cache is, if the pool is to be ours."""
     has_memory: bool = True
     """False if the slots will lie in memory that the pool knows nothing of."""
+    payers: int = 1
+    """The ranks whose budgets pay for that memory together."""
     agreed_size: int | None = None
     """What the pipeline's stages have settled on."""
     is_altered: bool = False
@@ -59,6 +61,12 @@ def agree_on_size(original: Callable[..., int], *args: Any, **kwargs: Any) -> in
     if build.agreed_size is None:
         build.agreed_size = original(*args, **kwargs)
     return build.agreed_size
+
+
+def book_memory(original: Callable[..., Any], mapping_lengths: Iterable[int] = (), *args: Any, **kwargs: Any) -> Any:
+    """SGLang has divided the machine's memory by its ranks."""
+    payers = build.payers if (build := under_way.get()) else 1
+    return original([-(-length // payers) for length in mapping_lengths], *args, **kwargs)
 
 
 def allocate(

@@ -4,7 +4,17 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from longshore.integrations.sglang import _build, _indices, _metrics, _own_bytes, _pools, _sglang, _sidecars, _submit
+from longshore.integrations.sglang import (
+    _build,
+    _indices,
+    _metrics,
+    _own_bytes,
+    _pools,
+    _sglang,
+    _sharing,
+    _sidecars,
+    _submit,
+)
 
 _log = logging.getLogger(__package__)
 
@@ -13,11 +23,14 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "build_pool": _pools.build_pool,
     "destroy_pool": _pools.destroy_pool,
     "agree_on_size": _build.agree_on_size,
+    "book_memory": _build.book_memory,
     "allocate": _build.allocate,
     "compile_kernel": _build.compile_kernel,
     "compile_staged_kernel": _build.compile_staged_kernel,
     "take_staging": _build.take_staging,
     "prepare_staging": _build.prepare_staging,
+    "assemble_pools": _sharing.assemble_pools,
+    "count_v4_pages": _sharing.count_v4_pages,
     "attach_pools": _sidecars.attach_pools,
     "attach_storage": _own_bytes.attach_storage,
     "merge_operations": _indices.merge_operations,

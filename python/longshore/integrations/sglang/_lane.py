@@ -25,6 +25,8 @@ class Lane:
         self.layers: Layers = {}
         """Its rows, if they lie in memory that another lane could use as well."""
         self.joint: Joint | None = None
+        self.saved_numbers: range | None = None
+        """The layers that this rank saves, if others save the rest."""
         self._stream = _load_stream(self.device)
 
     @staticmethod
@@ -39,6 +41,9 @@ class Lane:
         """Later loads run after its work so far, but beside it, so that it can wait for one layer at a time."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def save(self, host_slots: Any, device_slots: Any) -> kv.Transfer:
+        return self.saves.save(device_slots, host_slots, self.saved_numbers)
 
     def load(self, host_slots: Any, device_slots: Any, numbers: Iterable[int]) -> kv.Transfer:
         return self.loads.load(device_slots, host_slots, numbers, self._stream)

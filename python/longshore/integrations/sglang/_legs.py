@@ -79,7 +79,7 @@ class Leg:
     def backup_from_device_all_layer_physical(
         self, device_pool: Any, host_slots: Any, device_slots: Any, io_backend: str
     ) -> None:
-        self._note("save", self.lane.saves.save(device_slots, host_slots))
+        self._note("save", self.lane.save(host_slots, device_slots))
 
     def load_to_device_per_layer_physical(
         self, device_pool: Any, host_slots: Any, device_slots: Any, number: int, io_backend: str, *, is_draft: bool

@@ -1,4 +1,4 @@
-"""A packed or page-major pool's bytes are not SGLang's, so it can serve only where nothing else reads them."""
+"""A packed, page-major or shared pool's bytes are not SGLang's, so it can serve only where nothing else reads them."""
 
 import logging
 from collections import defaultdict
@@ -8,14 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from longshore import kv
-from longshore.integrations.sglang import _sglang
+from longshore.integrations.sglang import _sglang, _sharing
 from longshore.integrations.sglang._lane import Lane, cache_layers
 from longshore.integrations.sglang._rows import Pair, Rows
-from longshore.integrations.sglang._settings import choice, switch
+from longshore.integrations.sglang._settings import LAYOUT, PACKED, SHARED, choice, switch
 
 _log = logging.getLogger(__package__)
-
-_PACKED, _LAYOUT = "LONGSHORE_SGLANG_PACKED", "LONGSHORE_SGLANG_LAYOUT"
 
 # With pages of one slot, `page_major` cuts the layers into this many bands, as a load is cut into groups.
 _BANDS = 8
@@ -29,10 +27,11 @@ class Plan(NamedTuple):
     has_own_memory: bool
     """If not, we lay our bytes out in SGLang's buffers, because the operator has chosen their kind of memory."""
     is_pinned: bool
+    share: _sharing.Share | None
 
     @property
     def name(self) -> str:
-        return "packed" if self.is_packed else "page_major"
+        return ("packed" if self.is_packed else "page_major") + (", shared" if self.share else "")
 
     def lane(self, rows: Rows, slots: int, page: int, block_quota: int | None) -> Lane:
         """It has one quota for both directions."""
@@ -41,14 +40,19 @@ class Plan(NamedTuple):
             pool = kv.HostPool.over(layers, _page_major(rows, slots, page), block_quota=block_quota)
         else:
             layout: Any = "page_major" if self.is_page_major else "page_first"
-            pool = kv.HostPool(layers, slots, page, layout, block_quota, self.is_packed)
+            pool = kv.HostPool(
+                layers, slots, page, layout, block_quota, self.is_packed, self.share.name if self.share else None
+            )
         if self.is_pinned and self.is_packed:
             _log.warning("Longshore does not mlock a packed pool, as SGLang does its own. It is pinned all the same.")
         elif self.is_pinned and self.has_own_memory:
             # The storage of the first view reaches to the end of the pool's memory.
             first = min((view for layer in pool.host_layers for view in layer), key=torch.Tensor.data_ptr)
             _sglang.adopt(torch.empty(0, dtype=torch.uint8, device="cpu").set_(first.untyped_storage()))
-        return Lane(rows.slot_map, rows.layers, pool, pool)
+        lane = Lane(rows.slot_map, rows.layers, pool, pool)
+        if self.share:
+            lane.saved_numbers = self.share.lockstep.ranks.share_of(len(layers))
+        return lane
 
 
 def _page_major(rows: Rows, slots: int, page: int) -> list[tuple[Any, ...]]:
@@ -70,7 +74,7 @@ def _page_major(rows: Rows, slots: int, page: int) -> list[tuple[Any, ...]]:
     return [tuple(views[id(pair)] for pair in pairs) for pairs in layers]
 
 
-def plan(cls: type, arguments: Mapping[str, Any]) -> Plan | None:
+def plan(cls: type, arguments: Mapping[str, Any], share: _sharing.Share | None) -> Plan | None:
     """None if a pool keeps SGLang's bytes. It raises if ours are asked for and would be wrong."""
     if not _setting():
         return None
@@ -79,16 +83,18 @@ def plan(cls: type, arguments: Mapping[str, Any]) -> Plan | None:
         _sglang.server_argument("disagg", "disaggregation_decode_host_receive_threshold"),
     )
     if _sglang.KINDS[cls].name not in ("mha", "mla"):
-        return None
+        return Plan(False, True, True, arguments["pin_memory"], share) if share else None
     dtype = arguments["buffer_info"].dtype
-    is_packed = switch(_PACKED) and dtype == torch.bfloat16
+    is_packed = switch(PACKED) and dtype == torch.bfloat16
     if is_packed:
         _refuse_chosen_memory()
-    elif switch(_PACKED):
-        _log.warning("Longshore leaves a pool of %s plain, though %s is set: only bfloat16 packs", dtype, _PACKED)
-    if not (is_packed or _is_page_major()):
+    elif switch(PACKED):
+        _log.warning("Longshore leaves a pool of %s plain, though %s is set: only bfloat16 packs", dtype, PACKED)
+    # Ranks share out a save by layers, which only this layout keeps in long runs.
+    is_page_major = _is_page_major() or share is not None
+    if not (is_packed or is_page_major):
         return None
-    return Plan(is_packed, _is_page_major(), not _sglang.memory_choice(), arguments["pin_memory"])
+    return Plan(is_packed, is_page_major, not _sglang.memory_choice(), arguments["pin_memory"], share)
 
 
 def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
@@ -102,8 +108,10 @@ def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
     )
     if has_host_pools and _setting():
         _refuse_readers(given.hicache_storage_backend, given.disaggregation_decode_host_receive_threshold)
-        if switch(_PACKED) and given.kv_cache_dtype in ("auto", "bf16", "bfloat16"):
+        if switch(PACKED) and given.kv_cache_dtype in ("auto", "bf16", "bfloat16"):
             _refuse_chosen_memory()
+        if switch(SHARED):
+            _sharing.check(lambda _, name: getattr(given, name))
     return original(server_args)
 
 
@@ -119,12 +127,12 @@ def forbid_reading(pool: Any) -> None:
 
 def _setting() -> str | None:
     """The variable that asks for bytes of our own, if one does."""
-    is_packed = switch(_PACKED)
-    return _LAYOUT if _is_page_major() else _PACKED if is_packed else None
+    asked = {SHARED: switch(SHARED), LAYOUT: _is_page_major(), PACKED: switch(PACKED)}
+    return next(filter(asked.get, asked), None)
 
 
 def _is_page_major() -> bool:
-    return choice(_LAYOUT, "sglang", "page_major") == "page_major"
+    return choice(LAYOUT, "sglang", "page_major") == "page_major"
 
 
 def _refuse_readers(storage_backend: str | None, receive_threshold: float | None) -> None:
@@ -140,4 +148,4 @@ def _refuse(reader: str) -> NoReturn:
 
 def _refuse_chosen_memory() -> None:
     if chosen := _sglang.memory_choice():
-        raise ValueError(f"{_PACKED} cannot be used with {chosen}: a packed pool allocates its own memory")
+        raise ValueError(f"{PACKED} cannot be used with {chosen}: a packed pool allocates its own memory")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from longshore import kv
-from longshore.integrations.sglang import _layouts, _own_bytes, _sglang
+from longshore.integrations.sglang import _layouts, _own_bytes, _sglang, _sharing
 from longshore.integrations.sglang._build import STAGED_LAYOUTS, Build, under_way
 from longshore.integrations.sglang._carrier import Carrier
 from longshore.integrations.sglang._lane import Lane
@@ -49,8 +49,10 @@ def _refusal(cls: type, call: inspect.BoundArguments) -> str | None:
 
 def _build_ours(original: Callable[..., None], pool: Any, call: inspect.BoundArguments) -> None:
     """The probes see only names. If the pool proves to be otherwise than we think, it becomes SGLang's after all."""
-    own, load_quota = _own_bytes.plan(type(pool), call.arguments), _sglang.load_block_quota()
+    share = _sharing.claim(pool, call.arguments)
+    own, load_quota = _own_bytes.plan(type(pool), call.arguments, share), _sglang.load_block_quota()
     build = Build(pool, cache_device(type(pool), call.arguments), has_memory=not (own and own.has_own_memory))
+    build.payers = share.growth if share else 1
     context, is_built, pin_memory = copy_context(), False, call.arguments["pin_memory"]
     try:
         call.arguments["pin_memory"] = pin_memory and build.has_memory
@@ -60,7 +62,8 @@ def _build_ours(original: Callable[..., None], pool: Any, call: inspect.BoundArg
         _take_over(pool, build, own, load_quota)
         return
     except Exception as cause:
-        if isinstance(cause, MemoryError) or not (is_built or build.is_altered):
+        # The other ranks count on a shared pool.
+        if share or isinstance(cause, MemoryError) or not (is_built or build.is_altered):
             raise
         reason = repr(cause)
     _check_settings()
@@ -92,10 +95,11 @@ def _take_over(pool: Any, build: Build, own: _own_bytes.Plan | None, load_quota:
     description, start = _layouts.describe(pool), time.monotonic()
     _check_nothing_is_left_behind(description, build.buffers)
     if own:
-        lanes = [own.lane(description.rows[0], pool.size, pool.page_size, load_quota)]
+        slots, page = pool.size // description.page, pool.page_size // description.page
+        lanes = [own.lane(description.rows[0], slots, page, load_quota)]
     else:
         lanes = [Lane.over(rows.slot_map, rows.layers, load_quota) for rows in description.rows]
-    carrier = Carrier(pool, description, lanes)
+    carrier = Carrier(pool, description, lanes, own.share if own else None)
 
     pool.longshore_carrier = carrier
     pool.can_use_write_back_jit |= pool.layout in STAGED_LAYOUTS

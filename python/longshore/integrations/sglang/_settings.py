@@ -2,6 +2,8 @@
 
 import os
 
+PACKED, LAYOUT, SHARED = "LONGSHORE_SGLANG_PACKED", "LONGSHORE_SGLANG_LAYOUT", "LONGSHORE_SGLANG_SHARED"
+
 
 def choice(name: str, default: str, other: str) -> str:
     value = os.environ.get(name) or default

@@ -132,6 +132,7 @@ TARGETS: dict[str, tuple[list[str], str | None]] = {
     "build_pool": (_methods("__init__"), None),
     "destroy_pool": (_methods("destroy"), "self"),
     "agree_on_size": ([f"{_POOLS}.base.sync_fixed_hicache_size"], None),
+    "book_memory": ([f"{_POOLS}.base.host_memory_preflight"], "mapping_lengths allocator device auto_size book"),
     "allocate": (
         [f"{_POOLS}.common.alloc_with_host_register"],
         "dims dtype device pin_memory allocator registration_granularity_bytes",
@@ -146,6 +147,11 @@ TARGETS: dict[str, tuple[list[str], str | None]] = {
         [f"{_POOLS}.base.prepare_page_unified_write_back_staging", f"{_POOLS}.mha.prepare_mha_write_back_staging"],
         None,
     ),
+    "assemble_pools": (
+        [f"{_ASSEMBLER}.attach_hybrid_pool_to_unified_cache"],
+        "cache params server_args load_cache_event storage_backend storage_extra_config storage_prefetch_threshold",
+    ),
+    "count_v4_pages": ([f"{_ASSEMBLER}._deepseek_v4_num_host_pages"], None),
     "attach_pools": ([f"{_ASSEMBLER}._apply_stack_result"], "cache kvcache params result"),
     "attach_storage": ([f"{_CONTROLLERS}.HiCacheController.attach_storage_backend"], None),
     "merge_operations": ([f"{_CONTROLLERS}.CacheOperation.merge_ops"], "ops"),
@@ -201,6 +207,25 @@ MEMBERS = {
 _TRANSFER = f"{_CACHE}.l2_transfer.L2Transfer"
 _TRANSFER_FIELDS = "host_pool device_pool host_indices device_indices layer_mapper is_draft device_translate"
 
+# The arguments under which ranks may hold different data, each with the value that leaves it off.
+UNSHARED_MODES: dict[tuple[str, str], Any] = {
+    ("parallel", "attn_dp_size"): 1,
+    ("parallel", "dcp_size"): 1,
+    ("parallel", "attn_cp_size"): 1,
+    ("parallel", "enable_prefill_cp"): False,
+    ("parallel", "enable_dsa_cache_layer_split"): False,
+    ("parallel", "enable_kv_cache_sharding"): False,
+    ("memory", "enable_unified_memory"): False,  # An MHA draft's heads may lie in the MLA cache's pages.
+    ("memory", "enable_hisparse"): False,
+}
+
+# What only sharing reads.
+_SHARING_MEMBERS = {
+    f"{_CACHE}.cache_init_params.CacheInitParams": "tp_cache_group",
+    f"{_ARGUMENTS}.fields.device.Device": "watchdog_timeout",
+}
+_SHARING_MLA_PARAMETERS = "host_to_device_ratio host_size dcp_size layer_shard_enabled"
+
 
 def misfits() -> Iterator[str]:
     """What keeps the whole plug-in off. It raises if a target or a class is missing."""
@@ -217,10 +242,7 @@ def pool_misfits(cls: Any) -> Iterator[str]:
     """What leaves the pools of one of the `KINDS` to SGLang."""
     kind = KINDS[cls]
     yield from _missing(cls, " ".join(_attributes(kind)))
-    taken = inspect.signature(cls.__init__).parameters
-    for parameter in f"layout pin_memory {kind.parameters}".split():
-        if parameter not in taken:
-            yield f"{cls.__name__} takes no {parameter}"
+    yield from _not_taken(cls, f"layout pin_memory {kind.parameters}")
     for name, parameters in _REPLACED.items():
         if hasattr(cls, name):
             yield from _other_parameters(f"{cls.__name__}.{name}", getattr(cls, name), parameters)
@@ -228,6 +250,22 @@ def pool_misfits(cls: Any) -> Iterator[str]:
             yield f"{cls.__name__} has no {name}"
     if kind.prepares_indices == (cls.prepare_transfer_indices is HostPool.prepare_transfer_indices):
         yield f"{cls.__name__} has another prepare_transfer_indices"
+
+
+def sharing_misfits() -> Iterator[str]:
+    """What keeps ranks from sharing their pools."""
+    for namespace, name in UNSHARED_MODES:
+        yield from _missing(pkgutil.resolve_name(f"{_ARGUMENTS}.fields.{namespace}.{namespace.title()}"), name)
+    for owner, names in _SHARING_MEMBERS.items():
+        yield from _missing(pkgutil.resolve_name(owner), names)
+    yield from _not_taken(mla.MLATokenToKVPoolHost, _SHARING_MLA_PARAMETERS)
+    if getattr(pkgutil.resolve_name(f"{_CACHE}.kv.memory.views.MLAKVView"), "storage_rank_replicated", 0) is not True:
+        yield "MLAKVView is not storage_rank_replicated, so ranks may hold different caches"
+
+
+def _not_taken(cls: Any, parameters: str) -> Iterator[str]:
+    taken = inspect.signature(cls.__init__).parameters
+    return (f"{cls.__name__} takes no {name}" for name in parameters.split() if name not in taken)
 
 
 def _other_parameters(name: str, function: Any, expected: str | None) -> Iterator[str]:

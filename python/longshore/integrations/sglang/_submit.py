@@ -21,6 +21,7 @@ Request = tuple[Any, Lane, dict[Any, int]]
 
 def submit_save(original: Callable[..., Any], self: Any, transfers: Any, *args: Any, **kwargs: Any) -> Any:
     submission = Submission()
+    _keep_step(transfers, submission, is_save=True)
     completion = original(self, _with_legs(transfers, submission, 0), *args, **kwargs)
     return _checked(completion, submission.started)
 
@@ -29,6 +30,7 @@ def submit_load(
     original: Callable[..., Any], self: Any, transfers: Any, *, transfer_layer_id_max: int, **kwargs: Any
 ) -> Any:
     submission = Submission(transfer_layer_id_max)
+    _keep_step(transfers, submission, is_save=False)
     transfers = _with_legs(transfers, submission, transfer_layer_id_max)
     try:
         completion = original(self, transfers, transfer_layer_id_max=transfer_layer_id_max, **kwargs)
@@ -42,6 +44,19 @@ def submit_load(
     if hasattr(layer_events, "finish_event"):
         _checked(layer_events, submission.started)
     return _checked(completion, submission.started)
+
+
+def _keep_step(transfers: list[Any], submission: Submission, is_save: bool) -> None:
+    """With the other ranks, if any of these pools is shared."""
+    lockstep = None
+    pages: dict[str, list[Any]] = {}
+    for transfer in transfers:
+        carrier = _carrier_of(transfer.host_pool)
+        if carrier and carrier.share and len(transfer.host_indices):
+            lockstep, indices = carrier.share.lockstep, transfer.host_indices[:: transfer.host_pool.page_size]
+            pages.setdefault(carrier.share.name, []).append(indices.cpu().numpy())
+    if lockstep:
+        lockstep.admit(is_save, pages, submission.started)
 
 
 def _with_legs(transfers: list[Any], submission: Submission, model_layers: int) -> list[Any]:
