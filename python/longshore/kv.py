@@ -18,6 +18,8 @@ __all__ = ["HostPool", "Transfer", "copy_rows"]
 
 _Layout = Literal["page_first", "layer_first", "page_major"]
 _Carrier = Literal["kernel", "copy_engine"]
+_Codec = Literal["lossy8", "lossy5", "lossy4"]
+_Fields = str | Sequence[str | Sequence[str | None] | None]
 
 
 def copy_rows(
@@ -67,6 +69,13 @@ class HostPool:
             memory is freed when the last rank has gone, however it went.
         carrier: "kernel" or "copy_engine" uses that wherever it can be used, even where the other is
             faster. The default is `LONGSHORE_CARRIER`. `Transfer.carrier` tells what a transfer took.
+        codec: "lossy8", "lossy5" or "lossy4" keeps bf16, fp16 and fp8 rows in about so many bits a value,
+            WHICH LOSES PRECISION, so that more slots fit in the same memory. Rows that it cannot take stay
+            plain, with a warning. The pool has its own layout, and no `host_layers`.
+        fields: Which bytes of a row a codec may change, and as what type: "512 float8_e4m3fn, 16 bytes,
+            64 bfloat16". They repeat to the row's end; give each head, or at least each token, its own.
+            "bytes" alone keeps a whole array as it is. One text serves all arrays; or give a list shaped like
+            `layers`, in which None means the default: an array's own dtype, along its last axis.
     """
 
     def __init__(
@@ -80,9 +89,13 @@ class HostPool:
         name: str | None = None,
         *,
         carrier: _Carrier | None = None,
+        codec: _Codec | None = None,
+        fields: _Fields | None = None,
     ) -> None:
-        layers, choices = _listed("layers", layers), _Choices(page_slots, layout, block_quota, packed, name, carrier)
-        self._bind(_native.HostPool(layers, slots, choices, _memory.PinningLog()), layers, [], packed)
+        layers = _listed("layers", layers)
+        choices = _Choices(page_slots, layout, block_quota, packed, name, carrier, codec, _of_each(layers, fields))
+        pool = _native.HostPool(layers, slots, choices, _memory.PinningLog())
+        self._bind(pool, layers, [], "packed" if packed else codec)
 
     @classmethod
     def over(
@@ -101,7 +114,7 @@ class HostPool:
         """
         layers, host_layers = _listed("layers", layers), _listed("host_layers", host_layers)
         pool, choices = cls.__new__(cls), _Choices(block_quota=block_quota, carrier=carrier)
-        pool._bind(_native.HostPool.over(layers, host_layers, choices), layers, host_layers, False)
+        pool._bind(_native.HostPool.over(layers, host_layers, choices), layers, host_layers, None)
         return pool
 
     @staticmethod
@@ -115,13 +128,16 @@ class HostPool:
         packed: bool = False,
         name: str | None = None,
         carrier: _Carrier | None = None,
+        codec: _Codec | None = None,
+        fields: _Fields | None = None,
     ) -> int:
         """The most slots, in whole pages, that a pool with these options can have in `nbytes`."""
-        choices = _Choices(page_slots, layout, block_quota, packed, name, carrier)
-        return _native.HostPool.slots_for(_listed("layers", layers), nbytes, choices)
+        layers = _listed("layers", layers)
+        choices = _Choices(page_slots, layout, block_quota, packed, name, carrier, codec, _of_each(layers, fields))
+        return _native.HostPool.slots_for(layers, nbytes, choices)
 
-    def _bind(self, pool: _native.HostPool, layers: list[Any], host_layers: list[Any], is_packed: bool) -> None:
-        self._pool, self._layers, self._host_layers, self._is_packed = pool, layers, host_layers, is_packed
+    def _bind(self, pool: _native.HostPool, layers: list[Any], host_layers: list[Any], code: str | None) -> None:
+        self._pool, self._layers, self._host_layers, self._code = pool, layers, host_layers, code
 
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
@@ -159,8 +175,8 @@ class HostPool:
 
         In "page_major" with pages of several slots, a view's first two axes are the page and the slot in it.
         """
-        if self._is_packed:
-            raise ValueError("a packed pool has no host_layers: its bytes are not rows")
+        if self._code:
+            raise ValueError(f"a {self._code} pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
             self._host_layers = _memory.view_layers(self._pool.memory(), self._pool.places(), self._layers)
             self._pool.note_views(self._host_layers)
@@ -191,11 +207,13 @@ class _Choices:
     packed: bool = False
     name: str | None = None
     carrier: str | None = None
+    codec: str | None = None
+    fields: Sequence[Sequence[str | None]] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.layout, str):
             raise TypeError(f"layout: expected a str, found {type(self.layout)}")
-        for option, value in (("name", self.name), ("carrier", self.carrier)):
+        for option, value in (("name", self.name), ("carrier", self.carrier), ("codec", self.codec)):
             if not isinstance(value, str | None):
                 raise TypeError(f"{option}: expected a str or None, found {type(value)}")
 
@@ -206,3 +224,25 @@ def _listed(name: str, layers: Sequence[Any]) -> list[Any]:
         # An array would do as a sequence, but which of its axes is the layer would be a guess.
         raise TypeError(f"{name}: expected a list with one entry a layer, found {type(layers)}")
     return [tuple(layer) if isinstance(layer, list) else layer for layer in layers]
+
+
+def _of_each(layers: list[Any], fields: _Fields | None) -> list[list[str | None]]:
+    """The fields of each array of each layer."""
+
+    def spread(name: str, entry: Any, count: int) -> list[Any]:
+        if isinstance(entry, str | None):
+            return [entry] * count
+        if not isinstance(entry, list | tuple):
+            raise TypeError(f"{name}: expected a str, a list or None, found {type(entry)}")
+        if len(entry) != count:
+            raise ValueError(f"{name}: it has {len(entry)} entries, but {name.replace('fields', 'layers')} has {count}")
+        return list(entry)
+
+    of_each = [
+        spread(f"fields[{n}]", entry, len(layer) if isinstance(layer, tuple) else 1)
+        for n, (layer, entry) in enumerate(zip(layers, spread("fields", fields, len(layers)), strict=True))
+    ]
+    for n, texts in enumerate(of_each):
+        if not all(isinstance(text, str | None) for text in texts):
+            raise TypeError(f"fields[{n}]: expected a str or None for each array, found {texts!r}")
+    return of_each

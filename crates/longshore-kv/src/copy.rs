@@ -43,14 +43,14 @@ pub fn copy_rows_with_quota<'a>(
         return Err(Error::invalid("dst", format!("it has {} buffers, but src has {}", dst.len(), src.len())));
     }
     let device = device_of(dst.iter().chain(src));
-    let (policy, layers, codec) = (Policy::resolve(block_quota, None, device.properties())?, dst.len(), codec::plain());
+    let (policy, layers, coder) = (Policy::resolve(block_quota, None, device.properties())?, dst.len(), codec::plain());
     let pair = |(layer, (dst, src))| {
         let name = |side: &str| if layers == 1 { side.into() } else { format!("{side}[{layer}]") };
         Pair {
             layer,
             rows: Sides { dst, src },
             names: Sides { dst: "dst", src: "src" }.map(name),
-            codec: codec.clone(),
+            coder: coder.clone(),
         }
     };
     let mut pairs: Vec<_> = dst.iter().zip(src).enumerate().map(pair).collect();

@@ -31,7 +31,7 @@ mod route;
 mod transfer;
 
 pub use copy::{copy_rows, copy_rows_with_quota};
-pub use describe::{Index, Indices, Layout, RowLayout, Rows};
+pub use describe::{Codec, Index, Indices, Layout, RowLayout, Rows};
 pub use plan::Carrier;
 pub use pool::{HostPool, PoolOptions};
 pub use transfer::Transfer;

@@ -9,7 +9,7 @@ use longshore_runtime::internal::state;
 use longshore_runtime::{Buffer, Device, Kernel, Result, Source, Stream};
 use parking_lot::Mutex;
 
-use crate::describe::{Direction, Strand};
+use crate::describe::{Code, Direction, Strand};
 use crate::plan::{Grid, StagingLayout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -56,9 +56,38 @@ impl Task {
     }
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Staging {
+    memory: u64,
+    places: u64,
+    first_strip: u32,
+    unit_slots: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct StagedTask {
+    task: Task,
+    staging: Staging,
+}
+
+impl StagedTask {
+    pub fn new(task: Task, staged: Option<Staged<'_>>) -> Self {
+        let staging = staged.map_or_else(Staging::zeroed, |Staged { layout, memory, places, .. }| Staging {
+            memory,
+            places,
+            first_strip: layout.first_strip as u32,
+            unit_slots: layout.unit_slots as u32,
+        });
+        Self { task, staging }
+    }
+}
+
 /// What a kernel is specialised for. Sizes and strides are not, so a new shape compiles nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
+    pub code: Code,
     /// The bytes of a column.
     pub unit: u64,
     /// Whether there are pages, or host memory that the GPU sees in pieces.
@@ -67,10 +96,10 @@ pub(crate) struct Variant {
     pub staged: Option<Direction>,
 }
 
-/// One chunk of one class of strands, for its codec to launch.
+/// One chunk of one class of strands, for its coder to launch.
 pub(crate) struct Launch<'a> {
     pub stream: &'a Stream,
-    /// How its threads share the work is left to the codec.
+    /// How its threads share the work is left to the coder.
     pub task: Task,
     /// The first of the task's strands.
     pub first: &'a Strand,
@@ -79,6 +108,8 @@ pub(crate) struct Launch<'a> {
     pub interleaved: bool,
     /// For a kernel that may cross the link.
     pub grid: Grid,
+    /// For one whose arithmetic holds it back, and not the link.
+    pub coding_grid: Grid,
     pub staged: Option<Staged<'a>>,
     /// Receives pinned words, whose sum will be the bytes that the rows took beyond the least.
     pub tallies: &'a mut Vec<Buffer>,
@@ -154,10 +185,11 @@ impl<A: Pod> Program<A> {
 
     /// Compiles it for every architecture, with `twins` and with the checks of the structs that all codes share.
     #[cfg(test)]
-    pub fn check(&self, unit: u64, staged: Option<Direction>, twins: &[String]) {
+    pub fn check(&self, code: Code, unit: u64, staged: Option<Direction>, twins: &[String]) {
         use longshore_testing::{compile_everywhere, twin};
 
         use crate::describe::Place;
+        use crate::plan::StagedPlace;
         let shared = [
             twin!(Place: base, slot_stride, segment_stride, page_slots, page_stride),
             twin!(Strand: first_column, columns, segment_columns, dst, src, strip, strip_offset),
@@ -165,10 +197,12 @@ impl<A: Pod> Program<A> {
             twin!(IndexList: first, stride, is_64_bit, slots, fault),
             twin!(Task: strands, shifts, dst, src, first_column, end_column, first_across, columns_across, items,
                 strand_count, shift_count, count, step, unreported),
+            twin!(StagedPlace: offset, pitch),
+            twin!(Staging: memory, places, first_strip, unit_slots),
         ];
         let text = [self.text, &shared.concat(), &twins.concat()].concat();
         for general in [false, true] {
-            compile_everywhere::<A>(&self.source(&text, Variant { unit, general, staged }));
+            compile_everywhere::<A>(&self.source(&text, Variant { code, unit, general, staged }));
         }
     }
 }

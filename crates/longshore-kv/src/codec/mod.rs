@@ -1,6 +1,7 @@
 //! The codes: how a pool keeps rows. Each has a folder, with its sizes, its kernels and their twin for the CPU.
 
 mod launch;
+mod lossy;
 mod packed;
 mod plain;
 
@@ -8,12 +9,19 @@ use std::sync::Arc;
 
 pub(crate) use launch::{IndexList, Launch, Program, Shift, Staged, Task, Variant};
 use longshore_runtime::{Device, Result};
+pub(crate) use packed::Region;
 
-use crate::describe::{Code, Rows, Sides, Strand, Strip};
+use crate::describe::{Code, Codec, Rows, Sides, Span, Strand, Strip, strands};
+use crate::error::TransferError;
 
 /// Moves rows in one code, one way.
-pub(crate) trait Codec: Send + Sync {
+pub(crate) trait Coder: Send + Sync {
     fn code(&self) -> Code;
+
+    /// The strands of a pair that is not empty. `name` is the destination's.
+    fn strands(&self, rows: Sides<&Rows>, name: &str) -> Result<Vec<Strand>, TransferError> {
+        strands(rows, name)
+    }
 
     /// The bytes of a column, for a strand whose addresses and lengths have these bits between them.
     fn unit(&self, alignment_bits: u64) -> u64;
@@ -22,7 +30,7 @@ pub(crate) trait Codec: Send + Sync {
     fn link_bytes(&self, bytes: u64) -> u64;
 
     /// What the copy engine carries of `rows`, which are the host's and lie in the route's `buffer`. `before`
-    /// is the bytes of a slot that this codec's earlier pairs have.
+    /// is the bytes of a slot that this coder's earlier pairs have.
     fn strips(&self, rows: &Rows, buffer: usize, before: u64) -> Option<Vec<Strip>>;
 
     /// Moves one row with the CPU, and returns the bytes that it took beyond [`Self::link_bytes`].
@@ -39,33 +47,44 @@ pub(crate) trait Codec: Send + Sync {
     unsafe fn launch(&self, launch: Launch<'_>) -> Result<()>;
 }
 
-pub(crate) fn plain() -> Arc<dyn Codec> {
+pub(crate) fn plain() -> Arc<dyn Coder> {
     Arc::new(plain::Plain)
 }
 
-/// The part of a pool that holds all of its buffers in one code, a record for each slot.
-pub(crate) struct Region {
-    pub bytes: usize,
-    pub record_bytes: usize,
-    pub saver: Arc<dyn Codec>,
-    pub loader: Arc<dyn Codec>,
+/// Both ways.
+#[derive(Clone)]
+pub(crate) struct Coders {
+    pub saver: Arc<dyn Coder>,
+    pub loader: Arc<dyn Coder>,
 }
 
-impl Code {
-    /// Why this code cannot keep `rows`, which then stay plain.
-    pub(crate) fn objection(self, rows: &Rows) -> Option<String> {
-        match self {
-            Self::Plain => None,
-            Self::Packed => packed::objection(rows),
-        }
+impl Coders {
+    pub fn plain() -> Self {
+        Self { saver: plain(), loader: plain() }
     }
+}
 
-    /// For slots with `bytes` of rows. `None` if it would be larger than any memory, and for the plain code,
-    /// whose rows follow the pool's layout.
-    pub(crate) fn region(self, bytes: usize, slots: usize) -> Option<Region> {
-        match self {
-            Self::Plain => None,
-            Self::Packed => packed::region(bytes, slots),
-        }
+/// How a pool with these choices keeps `rows`; or why it keeps them plain against the caller's wish.
+pub(crate) fn spans(codec: Option<Codec>, is_packed: bool, rows: &Rows) -> Result<Vec<Span>, String> {
+    let whole = |code| vec![Span::whole(rows.row_bytes(), code)];
+    match codec {
+        Some(codec) => lossy::spans(codec, rows),
+        None if is_packed => packed::objection(rows).map_or_else(|| Ok(whole(Code::Packed)), Err),
+        None => Ok(whole(Code::Plain)),
     }
+}
+
+/// Runs `work`, with all that is inlined into it, in vector instructions that a portable build may not assume.
+#[inline(always)]
+fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: this CPU has them.
+        return unsafe { with_avx2(work) };
+    }
+    work()
 }

@@ -51,6 +51,22 @@ struct Task {
   u64 unreported;   // the indices that no earlier launch has looked at: all, or none
 };
 
+// Where a strip lies in staging memory: in the chunk's first unit, and from each unit to the next.
+struct StagedPlace {
+  u32 offset, pitch;
+};
+
+struct Staging {
+  u8* memory;
+  const StagedPlace* places;  // from the strip numbered `first_strip`
+  u32 first_strip;
+  u32 unit_slots;  // 1, or the slots of a page that travels whole
+};
+
+struct StagedTask : Task {
+  Staging staging;
+};
+
 // The last of `count` entries whose key is at most `value`, or else the first.
 template <class T>
 LS_DEVICE const T& last_at_most(const T* entries, u32 count, u64 T::* key, u64 value) {

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use longshore_runtime::{Error, Result};
 
-use super::Rows;
 use super::rows::RowType;
+use super::{Code, Codec, Rows, Span, Tiling};
 
 /// Raised whenever a pool of some format would put a byte elsewhere, or the text of a format changes.
 const VERSION: u32 = 1;
@@ -74,19 +74,12 @@ pub(crate) fn even_parts(layer_bytes: &[u64], parts: u64) -> Vec<Range<usize>> {
     ranges
 }
 
-/// How a pool keeps a buffer's rows. Each has a folder in `codec/`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Code {
-    Plain,
-    /// bf16 in 12 bits a value: format 1 of `docs/packing.md`.
-    Packed,
-}
-
 /// One buffer's rows in a pool.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RowFormat {
     pub bytes: usize,
-    pub code: Code,
+    /// They cover the row. Only a lossy code makes more than one.
+    pub spans: Vec<Span>,
     row_type: Option<RowType>,
 }
 
@@ -96,6 +89,8 @@ pub(crate) struct RowFormat {
 pub(crate) struct Format {
     pub slots: usize,
     pub layout: Layout,
+    /// With one, the pool has a layout of its own.
+    pub codec: Option<Codec>,
     /// 1 unless the layout has pages.
     pub page_slots: usize,
     pub layers: Vec<Vec<RowFormat>>,
@@ -104,20 +99,31 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    pub fn describe(layers: &[impl AsRef<[Rows]>], code_of: impl Fn(&Rows) -> Code) -> Vec<Vec<RowFormat>> {
+    pub fn describe(layers: &[impl AsRef<[Rows]>], spans_of: impl Fn(&Rows) -> Vec<Span>) -> Vec<Vec<RowFormat>> {
         let describe =
-            |rows: &Rows| RowFormat { bytes: rows.row_bytes(), code: code_of(rows), row_type: rows.row_type.clone() };
+            |rows: &Rows| RowFormat { bytes: rows.row_bytes(), spans: spans_of(rows), row_type: rows.row_type.clone() };
         layers.iter().map(|layer| layer.as_ref().iter().map(describe).collect()).collect()
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = &RowFormat> {
         self.layers.iter().flatten()
     }
+
+    pub fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.buffers().flat_map(|rows| &rows.spans)
+    }
+
+    /// The layers of each band.
+    pub fn bands(&self) -> impl Iterator<Item = &[Vec<RowFormat>]> {
+        let bytes = |layer: &Vec<RowFormat>| layer.iter().map(|rows| rows.bytes as u64).fold(0, u64::saturating_add);
+        even_parts(&Vec::from_iter(self.layers.iter().map(bytes)), BANDS).into_iter().map(|band| &self.layers[band])
+    }
 }
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pool format {VERSION}, {} slots, {}", self.slots, self.layout.name())?;
+        let layout = self.codec.map_or(self.layout.name().into(), |codec| format!("{codec} in format 1"));
+        write!(f, "pool format {VERSION}, {} slots, {layout}", self.slots)?;
         if self.page_slots > 1 {
             write!(f, " in pages of {}", self.page_slots)?;
         }
@@ -136,9 +142,16 @@ impl fmt::Display for RowFormat {
             let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
             write!(f, " of {}[{}]", dtype.escape_default(), shape.join(", "))?;
         }
-        match self.code {
-            Code::Plain => Ok(()),
-            Code::Packed => write!(f, " packed in format 1"),
+        let span = |span: &Span| match span.code {
+            Code::Lossy(Tiling { float, values, .. }) => {
+                format!("{} {} in tiles of {values}", span.len / float.bytes, float.name)
+            }
+            _ => format!("{} bytes", span.len),
+        };
+        match self.spans[..] {
+            [Span { code: Code::Plain, .. }] => Ok(()),
+            [Span { code: Code::Packed, .. }] => write!(f, " packed in format 1"),
+            _ => write!(f, " coded as {}", Vec::from_iter(self.spans.iter().map(span)).join(" and ")),
         }
     }
 }
@@ -148,6 +161,7 @@ mod tests {
     use longshore_runtime::Device;
 
     use super::*;
+    use crate::describe::Float;
 
     /// If this changes, so must `VERSION`.
     #[test]
@@ -155,11 +169,24 @@ mod tests {
         let rows = |bytes| Rows::dense(Device::cpu().allocate(bytes).unwrap(), bytes).unwrap();
         let attention = vec![rows(2048).holding("bfloat16", &[8, 128]), rows(4)];
         let layers = [attention.clone(), attention, vec![rows(132).holding_bf16()]];
-        let layers = Format::describe(&layers, |rows| if rows.row_bytes() > 999 { Code::Packed } else { Code::Plain });
+        let code = |bytes| if bytes > 999 { Code::Packed } else { Code::Plain };
+        let layers = Format::describe(&layers, |rows| vec![Span::whole(rows.row_bytes(), code(rows.row_bytes()))]);
+        let format =
+            Format { slots: 9, layout: Layout::PageMajor, codec: None, page_slots: 4, layers, contents: "a\nb".into() };
         assert_eq!(
-            Format { slots: 9, layout: Layout::PageMajor, page_slots: 4, layers, contents: "a\nb".into() }.to_string(),
+            format.to_string(),
             "pool format 1, 9 slots, page_major in pages of 4, \
              2 layers of (2048 bytes of bfloat16[8, 128] packed in format 1, 4 bytes), 1 layers of (132 bytes), holding a\\nb"
+        );
+
+        let code = Code::Lossy(Tiling { bits: 4, float: Float::BFLOAT16, values: 64 });
+        let spans =
+            [(0, 256, code), (256, 16, Code::Plain)].map(|(start, len, code)| Span { start, len, repeats: 2, code });
+        let layers = Format::describe(&[[rows(544)]], |_| spans.into());
+        assert_eq!(
+            Format { codec: Some(Codec::Lossy4), layers, contents: String::new(), ..format }.to_string(),
+            "pool format 1, 9 slots, lossy4 in format 1 in pages of 4, \
+             1 layers of (544 bytes coded as 128 bfloat16 in tiles of 64 and 16 bytes)"
         );
     }
 

@@ -4,6 +4,8 @@ use std::hash::Hash;
 
 use longshore_runtime::{Buffer, Error, Result};
 
+use super::{Field, Float, Span};
+
 /// `count` things, `stride` bytes apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
@@ -122,6 +124,7 @@ pub struct Rows {
     pub(crate) layout: RowLayout,
     pub(crate) is_bf16: bool,
     pub(super) row_type: Option<RowType>,
+    fields: Option<Vec<Field>>,
 }
 
 impl Rows {
@@ -143,7 +146,7 @@ impl Rows {
                 return refuse(format!("its rows span bytes {low} to {high} of a buffer of {}", buffer.len()));
             }
         }
-        Ok(Self { buffer, layout, is_bf16: false, row_type: None })
+        Ok(Self { buffer, layout, is_bf16: false, row_type: None, fields: None })
     }
 
     /// All of `buffer`, as rows of `row_bytes` one after the other.
@@ -170,6 +173,45 @@ impl Rows {
         Self { is_bf16: dtype == "bfloat16", row_type, ..self }
     }
 
+    /// Says which bytes a [`Codec`](super::Codec) may change, and as what type: `"512 float8_e4m3fn, 16 bytes, 64 bfloat16"`.
+    ///
+    /// The fields repeat to the row's end. Each is coded by itself, so give each head, or at least each token, its
+    /// own. `bytes` stay as they are, and that word alone says so of the whole row. Without this, the fields are
+    /// the last axis of what the rows are [`Self::holding`].
+    pub fn made_of(self, fields: &str) -> Result<Self> {
+        Ok(Self { fields: Some(Field::parse_all(fields, self.row_bytes())?), ..self })
+    }
+
+    /// Together they divide the row. The error says why nothing is known of them.
+    pub(crate) fn fields(&self) -> Result<Vec<Field>, String> {
+        let (float, values) = match (&self.fields, &self.row_type) {
+            _ if self.row_bytes() == 0 => return Ok(Vec::new()),
+            (Some(fields), _) => return Ok(fields.clone()),
+            (None, Some(RowType { dtype, shape })) => {
+                (Float::named(dtype).ok_or_else(|| format!("holds {dtype}"))?, shape.last().copied().unwrap_or(1))
+            }
+            (None, None) if self.is_bf16 => (Float::BFLOAT16, self.row_bytes() / 2),
+            (None, None) => return Err("is not said to hold values of any type".into()),
+        };
+        match values.saturating_mul(float.bytes) {
+            bytes if self.row_bytes().is_multiple_of(bytes) => Ok(vec![Field { bytes, float: Some(float) }]),
+            _ => Err(format!("has rows of {} bytes, which are no heads of {values} {}", self.row_bytes(), float.name)),
+        }
+    }
+
+    /// Only that span of each row. `None` if the row has a gap within one of the parts that repeat.
+    pub(crate) fn span(&self, span: &Span) -> Option<Self> {
+        if span.bytes() == self.row_bytes() {
+            return Some(self.clone());
+        }
+        let (mut segments, period) = (self.layout.axes()?, self.row_bytes() / span.repeats);
+        let run = segments.first_mut().filter(|run| run.count.is_multiple_of(period))?;
+        *run = Axis { count: run.count / period, stride: period as isize };
+        segments.reverse();
+        let (offset, row_bytes) = (self.layout.offset + span.start, span.bytes());
+        Some(Self { layout: RowLayout { offset, row_bytes, segments, ..self.layout }, ..self.none_of(0) })
+    }
+
     /// What two views of the same bytes in the same order share, unless they have none.
     pub(crate) fn identity(&self) -> Option<impl Eq + Hash + use<>> {
         let RowLayout { offset, slots, row_bytes, page, .. } = self.layout;
@@ -179,7 +221,13 @@ impl Rows {
 
     /// No rows of `row_bytes`, in the same buffer.
     pub(crate) fn none_of(&self, row_bytes: usize) -> Self {
-        Self { buffer: self.buffer.clone(), layout: RowLayout::new(0, row_bytes), is_bf16: false, row_type: None }
+        Self {
+            buffer: self.buffer.clone(),
+            layout: RowLayout::new(0, row_bytes),
+            is_bf16: false,
+            row_type: None,
+            fields: None,
+        }
     }
 
     pub(crate) fn dtype(&self) -> Option<&str> {

@@ -21,7 +21,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    pub(super) fn new(rows: &Rows, segment_stride: isize) -> Self {
+    pub fn new(rows: &Rows, segment_stride: isize) -> Self {
         let RowLayout { offset, slots, page, .. } = rows.layout;
         // Pages of one slot are no pages, and nor are pages that follow each other without a gap.
         let slot_stride = page.filter(|page| page.count == 1).map_or(slots.stride, |page| page.stride);
@@ -66,6 +66,13 @@ pub(crate) struct Strand {
 impl Strand {
     pub fn places(&self) -> Sides<Place> {
         Sides { dst: self.dst, src: self.src }
+    }
+
+    /// Where a column of `unit` bytes lies in the `row` of one of its places.
+    #[inline(always)]
+    pub fn column_in(&self, place: &Place, row: u64, column: u64, unit: u64) -> u64 {
+        let segment = if column < self.segment_columns { 0 } else { column / self.segment_columns };
+        row.wrapping_add(segment.wrapping_mul(place.segment_stride)) + (column - segment * self.segment_columns) * unit
     }
 }
 

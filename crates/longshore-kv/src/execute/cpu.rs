@@ -36,7 +36,7 @@ pub(crate) unsafe fn run(route: &Route, layers: &[Range<usize>], slots: Sides<&[
         let rows = slots.dst[first..].iter().zip(&slots.src[first..]).take(BATCH_SLOTS);
         let rows = rows.map(|(&dst, &src)| Sides { dst: dst as u64, src: src as u64 });
         // SAFETY: the route keeps its rows alive, and the caller vouches for both slots.
-        rows.map(|slots| unsafe { class.codec.move_row(strand, class.variant.unit, slots) }).sum()
+        rows.map(|slots| unsafe { class.coder.move_row(strand, class.variant.unit, slots) }).sum()
     };
     let row_bytes: u64 = strands.iter().map(|(class, strand)| strand.columns * class.variant.unit).sum();
     let overflow = match (row_bytes.saturating_mul(slots.dst.len() as u64) / TASK_BYTES) as usize {

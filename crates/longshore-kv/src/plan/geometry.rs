@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use crate::describe::{Direction, Strip};
+use crate::describe::{Code, Direction, Strip};
 
 /// One pair of buffers whose rows are not empty.
 pub(crate) struct PairGeometry {
     pub layer: usize,
     /// What one slot's row takes on the link, at the least.
     pub link_bytes: u64,
-    pub is_coded: bool,
+    pub code: Code,
     /// Its strips on the host, if the copy engine can carry it.
     pub host: Option<Vec<Strip>>,
     /// Its strip in the cache, if a copy can reach its rows there as they are.
@@ -20,7 +20,6 @@ pub(crate) struct Geometry {
     pub direction: Direction,
     /// The bytes of one slot's rows in each layer.
     pub layer_bytes: Vec<u64>,
-    pub is_coded: bool,
     /// In order of layer.
     pub pairs: Vec<PairGeometry>,
     /// `None` if the copy engine cannot carry some pair.
@@ -50,7 +49,11 @@ impl Geometry {
         let by_page = (page_slots > 1)
             .then(|| View::new(&pairs, page_slots as usize, owns_padding, |strip| strip.by_page(page_slots)))
             .flatten();
-        Self { direction, layer_bytes, is_coded: pairs.iter().any(|pair| pair.is_coded), pairs, by_slot, by_page }
+        Self { direction, layer_bytes, pairs, by_slot, by_page }
+    }
+
+    pub fn has_code(&self, is_it: impl Fn(Code) -> bool) -> bool {
+        self.pairs.iter().any(|pair| is_it(pair.code))
     }
 
     /// Of one slot.

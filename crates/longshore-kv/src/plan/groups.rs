@@ -2,18 +2,24 @@
 
 use std::ops::Range;
 
-use super::{Geometry, MIB, Request};
-use crate::describe::{BANDS, even_parts};
+use super::{CopyCosts, Geometry, MIB, Request};
+use crate::describe::{BANDS, Code, even_parts};
 
 /// Even parts of all layers, which a page-major pool keeps as runs: eighths, or fewer if those would be small.
 /// A load that is over in well under a millisecond is one group, and so travels as whole slots.
-pub(super) fn for_copy_engine(geometry: &Geometry, request: Request<'_>) -> Vec<Range<usize>> {
+pub(super) fn for_copy_engine(geometry: &Geometry, costs: CopyCosts, request: Request<'_>) -> Vec<Range<usize>> {
     let (layers, count) = (request.layers, request.count as u64);
     if !request.layer_by_layer {
         return layers.to_vec();
     }
     let bytes = geometry.row_bytes(&(0..geometry.layer_bytes.len())).saturating_mul(count);
-    let parts = if bytes < 32 * MIB { 1 } else { BANDS.min(1 << (bytes / (8 * MIB)).ilog2()) };
+    let mut parts = if bytes < 32 * MIB { 1 } else { BANDS.min(1 << (bytes / (8 * MIB)).ilog2()) };
+    if geometry.has_code(|code| matches!(code, Code::Lossy(_))) {
+        // Its pages are small, and each part of one is a copy.
+        let page_slots = geometry.by_page.as_ref().map_or(1, |view| view.unit_slots as u64);
+        let page_bytes = geometry.link_bytes(&(0..geometry.pairs.len())).saturating_mul(page_slots);
+        parts = parts.min(1 << (page_bytes / costs.plain).max(1).ilog2());
+    }
     let parts = even_parts(&geometry.layer_bytes, parts);
     let within = |asked: &Range<usize>, part: &Range<usize>| asked.start.max(part.start)..asked.end.min(part.end);
     let groups = layers.iter().flat_map(|asked| parts.iter().map(move |part| within(asked, part)));
@@ -30,7 +36,11 @@ pub(super) fn for_kernel(geometry: &Geometry, request: Request<'_>) -> Vec<Range
     }
     let bytes = |layer: usize| geometry.layer_bytes[layer].saturating_mul(count);
     let mut left = layers.iter().cloned().flatten().map(bytes).fold(0, u64::saturating_add);
-    let largest = (64 * MIB).max(count.saturating_mul(if geometry.is_coded { 32 << 10 } else { 4 << 10 }));
+    let largest = (64 * MIB).max(count.saturating_mul(if geometry.has_code(|code| code != Code::Plain) {
+        32 << 10
+    } else {
+        4 << 10
+    }));
     let mut budget = (left / 10).clamp(4 * MIB, largest);
     let mut groups = Vec::new();
     for range in layers {

@@ -101,7 +101,7 @@ impl Plan {
     pub fn new(geometry: &Geometry, policy: Policy, request: Request<'_>) -> Self {
         let (count, mut plan) = (request.count as u64, Self::default());
         let by_copy_engine = policy.may_copy(geometry, request.layers, count).then(|| {
-            let groups = groups::for_copy_engine(geometry, request);
+            let groups = groups::for_copy_engine(geometry, policy.copy_costs, request);
             Some((shares::divide(geometry, policy, request, &groups, &mut plan)?, groups))
         });
         let (shares, groups) = by_copy_engine.flatten().unwrap_or_else(|| {

@@ -117,6 +117,12 @@ impl Policy {
         }
     }
 
+    /// For a kernel that crosses the link with a quarter or a half of the bytes that it works on. It cannot write
+    /// faster than the link takes, so it gets the whole quota both ways.
+    pub fn coding_grid(self) -> Grid {
+        self.link_grid(Direction::Inward)
+    }
+
     /// For a kernel between the cache and staging memory. It disturbs the model least as many small blocks,
     /// which fill whatever multiprocessors are free and are gone in microseconds.
     pub fn staging_grid(self) -> Grid {

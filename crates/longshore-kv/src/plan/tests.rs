@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::*;
 use crate::describe::Direction::{Inward, Outward};
 use crate::describe::Layout::{self, LayerFirst, PageFirst, PageMajor};
-use crate::describe::{Place, Strip};
+use crate::describe::{Code, Float, Place, Strip, Tiling};
 
 const SLOTS: u64 = 32768;
 const NVIDIA: Policy =
@@ -36,7 +36,7 @@ fn geometry(direction: Direction, (layers, buffers, width): Model, layout: Layou
             _ => Place { page_slots, page_stride: count * page_slots * width, ..at(n * page_slots * width, width) },
         };
         let (host, cache) = (Some(vec![strip(0, host)]), Some(strip(n as usize, at(0, width))));
-        PairGeometry { layer: (n / buffers) as usize, link_bytes: width, is_coded: false, host, cache }
+        PairGeometry { layer: (n / buffers) as usize, link_bytes: width, code: Code::Plain, host, cache }
     };
     Geometry::new(direction, vec![buffers * width; layers as usize], (0..count).map(pair).collect(), false)
 }
@@ -79,6 +79,21 @@ fn page_major_sends_every_bulk_transfer_by_the_copy_engine() {
         assert_eq!([path(&load), path(&save)], ["copy scatter", "gather copy"], "{model:?} {page}");
         assert_eq!(signals(&load).len(), 8);
         assert_eq!((load.carrier(), load.waits_its_turn, save.waits_its_turn), (Carrier::CopyEngine, false, true));
+    }
+}
+
+#[test]
+fn a_lossy_load_has_as_many_groups_as_leave_its_copies_long() {
+    for ((layers, buffers, width), page, groups) in
+        [(LLAMA_8B, 16, 8), (LLAMA_70B, 16, 2), (GPT_OSS, 64, 2), (LLAMA_8B, 1, 1)]
+    {
+        let layout = if page == 1 { PageFirst } else { PageMajor };
+        let mut geometry = geometry(Inward, (layers, buffers, width / 128 * 34), layout, page);
+        geometry.layer_bytes.fill(buffers * width);
+        let code = Code::Lossy(Tiling { bits: 4, float: Float::BFLOAT16, values: 64 });
+        geometry.pairs.iter_mut().for_each(|pair| (pair.code, pair.cache) = (code, None));
+        let load = plan(&geometry, NVIDIA, &in_runs(8192, if page == 1 { 256 } else { page as i64 }), None);
+        assert_eq!((path(&load).as_str(), signals(&load).len()), ("copy scatter", groups), "{layers} {page}");
     }
 }
 

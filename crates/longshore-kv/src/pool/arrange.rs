@@ -1,52 +1,86 @@
-//! Where a format puts each buffer's rows: first the plain ones, in its layout, and then the coded ones' records.
+//! Where a format puts each span of each buffer's rows.
 
-use std::sync::Arc;
+use std::cmp::Reverse;
 
-use crate::codec::{self, Codec};
-use crate::describe::{BANDS, Code, Format, LINE_BYTES, Layout, RowFormat, RowLayout, even_parts};
+use crate::codec::{Coders, Region};
+use crate::describe::{Code, Format, LINE_BYTES, Layout, RowFormat, RowLayout, Span};
 
 const LINE: usize = LINE_BYTES as usize;
 
-#[derive(Clone)]
-pub(super) struct Codecs {
-    pub saver: Arc<dyn Codec>,
-    pub loader: Arc<dyn Codec>,
-}
-
-impl Codecs {
-    pub fn plain() -> Self {
-        Self { saver: codec::plain(), loader: codec::plain() }
-    }
-}
+/// What each page of a pool with a codec keeps free at its end, for a checksum.
+const CHECKSUM_BYTES: usize = 16;
 
 pub(super) struct Arrangement {
-    /// For each buffer of each layer. Of a coded one, it says only where the records lie.
-    pub places: Vec<(RowLayout, Codecs)>,
+    /// For each span of each buffer. Of a packed one it says only where the records lie, and of a lossy one where
+    /// the codes do.
+    pub places: Vec<(RowLayout, Coders)>,
     pub bytes: usize,
 }
 
 impl Arrangement {
     /// `None` if it would be larger than any memory.
     pub fn of(format: &Format) -> Option<Self> {
-        let coded: Vec<_> = format.buffers().filter(|rows| rows.code != Code::Plain).collect();
+        let arranged = if format.codec.is_some() { Self::in_whole_pages(format) } else { Self::by_layout(format) };
+        arranged.filter(|arranged| isize::try_from(arranged.bytes).is_ok())
+    }
+
+    /// First the plain rows, in the format's layout, and then the packed ones' records.
+    fn by_layout(format: &Format) -> Option<Self> {
+        let packed: Vec<_> = format.spans().filter(|span| span.code == Code::Packed).map(Span::bytes).collect();
         let (plain, mut bytes) = arrange_plain(format)?;
         let mut records = None;
-        if let Some(first) = coded.first() {
-            let row_bytes = coded.iter().try_fold(0usize, |sum, rows| sum.checked_add(rows.bytes))?;
-            let (start, region) = (bytes.checked_next_multiple_of(LINE)?, first.code.region(row_bytes, format.slots)?);
+        if !packed.is_empty() {
+            let row_bytes = packed.into_iter().try_fold(0, usize::checked_add)?;
+            let (start, region) = (bytes.checked_next_multiple_of(LINE)?, Region::new(row_bytes, format.slots)?);
             bytes = start.checked_add(region.bytes)?;
             records = Some((start, region));
         }
 
         let mut plain = plain.into_iter();
-        let places = format.buffers().map(|rows| match records.as_ref().filter(|_| rows.code != Code::Plain) {
-            None => Some((plain.next()?, Codecs::plain())),
+        let places = format.spans().map(|span| match records.as_ref().filter(|_| span.code == Code::Packed) {
+            None => Some((plain.next()?, Coders::plain())),
             Some((start, region)) => {
-                let place =
-                    RowLayout::new(format.slots, rows.bytes).offset(*start).slot_stride(region.record_bytes as isize);
-                Some((place, Codecs { saver: region.saver.clone(), loader: region.loader.clone() }))
+                let place = RowLayout::new(format.slots, span.bytes()).offset(*start);
+                Some((place.slot_stride(region.record_bytes as isize), region.coders.clone()))
             }
         });
+        Some(Self { places: places.collect::<Option<_>>()?, bytes })
+    }
+
+    /// A page has all that its slots hold, band after band, so that a load's groups are runs of it. Within a band
+    /// the best aligned runs come first, which leaves no gaps.
+    fn in_whole_pages(format: &Format) -> Option<Self> {
+        let widths = |span: &Span| match span.code {
+            Code::Lossy(tiling) => tiling.widths(span.bytes()).into(),
+            _ => vec![span.bytes()],
+        };
+        let (mut starts, mut end) = (Vec::new(), 0usize);
+        for band in format.bands() {
+            let spans = band.iter().flatten().flat_map(|rows| &rows.spans);
+            let runs: Vec<_> =
+                spans.flat_map(widths).map(|width| width.checked_mul(format.page_slots)).collect::<Option<_>>()?;
+            let mut order = Vec::from_iter(runs.into_iter().zip(starts.len()..));
+            starts.resize(starts.len() + order.len(), 0);
+            order.sort_by_key(|&(len, _)| Reverse(alignment(len)));
+            for (len, n) in order {
+                starts[n] = end.checked_next_multiple_of(alignment(len))?;
+                end = starts[n].checked_add(len)?;
+            }
+        }
+        // Pages start on a line wherever that wastes under 1%.
+        let page =
+            end.checked_add(CHECKSUM_BYTES)?.checked_next_multiple_of(if end >= 128 * LINE { LINE } else { 16 })?;
+
+        let mut starts = starts.into_iter();
+        let places = format.spans().map(|span| {
+            let start = starts.next()?;
+            let coders = match span.code {
+                Code::Lossy(tiling) => tiling.coders(starts.next()?.wrapping_sub(start) as isize),
+                _ => Coders::plain(),
+            };
+            Some((rows_in_pages(format, widths(span)[0], start, page as isize), coders))
+        });
+        let bytes = page.checked_mul(format.slots.div_ceil(format.page_slots))?;
         Some(Self { places: places.collect::<Option<_>>()?, bytes })
     }
 }
@@ -55,17 +89,13 @@ impl Arrangement {
 fn arrange_plain(format: &Format) -> Option<(Vec<RowLayout>, usize)> {
     let Format { slots, page_slots, ref layers, .. } = *format;
     let plain_widths = |layers: &[Vec<RowFormat>]| {
-        Vec::from_iter(layers.iter().flatten().filter(|rows| rows.code == Code::Plain).map(|rows| rows.bytes))
+        let spans = layers.iter().flatten().flat_map(|rows| &rows.spans);
+        Vec::from_iter(spans.filter(|span| span.code == Code::Plain).map(Span::bytes))
     };
     // The widths of the buffers that share their pages.
     let blocks = match format.layout {
         Layout::LayerFirst => plain_widths(layers).into_iter().map(|width| vec![width]).collect(),
-        Layout::PageMajor if page_slots == 1 => {
-            let layer_bytes =
-                |layer: &Vec<RowFormat>| layer.iter().map(|rows| rows.bytes as u64).fold(0, u64::saturating_add);
-            let bands = even_parts(&Vec::from_iter(layers.iter().map(layer_bytes)), BANDS);
-            bands.into_iter().map(|band| plain_widths(&layers[band])).collect()
-        }
+        Layout::PageMajor if page_slots == 1 => format.bands().map(plain_widths).collect(),
         Layout::PageFirst | Layout::PageMajor => vec![plain_widths(layers)],
     };
 
@@ -76,18 +106,24 @@ fn arrange_plain(format: &Format) -> Option<(Vec<RowLayout>, usize)> {
             if format.layout == Layout::LayerFirst { (vec![0], runs[0]) } else { side_by_side(&runs)? };
         let (start, stride) = (end.checked_next_multiple_of(LINE)?, isize::try_from(page_bytes).ok()?);
         end = start.checked_add(page_bytes.checked_mul(slots.div_ceil(page_slots))?)?;
-        places.extend(widths.into_iter().zip(offsets).map(|(width, offset)| {
-            let rows = RowLayout::new(slots, width).offset(start + offset);
-            if page_slots > 1 { rows.pages(page_slots, stride) } else { rows.slot_stride(stride) }
-        }));
+        let rows = |(width, offset)| rows_in_pages(format, width, start + offset, stride);
+        places.extend(widths.into_iter().zip(offsets).map(rows));
     }
-    isize::try_from(end).is_ok().then_some((places, end))
+    Some((places, end))
+}
+
+fn rows_in_pages(format: &Format, width: usize, offset: usize, page_stride: isize) -> RowLayout {
+    let rows = RowLayout::new(format.slots, width).offset(offset);
+    if format.page_slots > 1 { rows.pages(format.page_slots, page_stride) } else { rows.slot_stride(page_stride) }
+}
+
+/// A run is as aligned as its length allows, so that an odd one does not slow its neighbours.
+fn alignment(len: usize) -> usize {
+    1 << (len | 16).trailing_zeros()
 }
 
 /// Where each of these runs of bytes starts in a page, and the page's bytes.
 fn side_by_side(runs: &[usize]) -> Option<(Vec<usize>, usize)> {
-    // A run is as aligned as its length allows, so that an odd one does not slow its neighbours.
-    let alignment = |len: usize| 1usize << (len | 16).trailing_zeros();
     let (mut offsets, mut end) = (Vec::new(), 0usize);
     for &len in runs {
         offsets.push(end.checked_next_multiple_of(alignment(len))?);
@@ -114,8 +150,11 @@ mod tests {
         widths: &[usize],
     ) -> Option<(Vec<(usize, isize)>, usize)> {
         let layer = |&width: &usize| [Rows::dense(Device::cpu().allocate(width).unwrap(), width).unwrap()];
-        let layers = Format::describe(&Vec::from_iter(widths.iter().map(layer)), |_| Code::Plain);
-        let pool = Arrangement::of(&Format { slots, layout, page_slots, layers, contents: String::new() })?;
+        let layers = Format::describe(&Vec::from_iter(widths.iter().map(layer)), |rows| {
+            vec![Span::whole(rows.row_bytes(), Code::Plain)]
+        });
+        let pool =
+            Arrangement::of(&Format { slots, layout, codec: None, page_slots, layers, contents: String::new() })?;
         let place = |(rows, _): &(RowLayout, _)| (rows.offset, rows.page.unwrap_or(rows.slots).stride);
         Some((pool.places.iter().map(place).collect(), pool.bytes))
     }

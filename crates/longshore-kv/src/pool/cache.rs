@@ -115,7 +115,7 @@ impl<'a> Cache<'a> {
                 return Err(Error::invalid(name, cause));
             }
             let names = Sides { dst: name.clone(), src: name };
-            Pair { layer, rows: Sides { dst: rows, src: rows }, names, codec: codec::plain() }.strands(device)?;
+            Pair { layer, rows: Sides { dst: rows, src: rows }, names, coder: codec::plain() }.strands(device)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod arrange;
 mod cache;
+mod host;
 mod options;
 
 use std::fmt;
@@ -10,10 +11,12 @@ use std::sync::Arc;
 use longshore_runtime::internal::settle;
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
-use self::arrange::{Arrangement, Codecs};
+use self::arrange::Arrangement;
 use self::cache::{Cache, Needs};
+use self::host::{Host, Kept};
 pub use self::options::PoolOptions;
-use crate::describe::{Code, Indices, Rows, Sides};
+use crate::codec::Coders;
+use crate::describe::{Indices, Rows, Sides};
 use crate::dispatch::{self, Call};
 use crate::plan::Policy;
 use crate::route::{Pair, Route, device_of};
@@ -39,52 +42,6 @@ struct ReadyRoute {
     policy: Policy,
 }
 
-/// A pool's side of the cache.
-struct Host {
-    /// For each buffer that is moved: its rows, and how they are kept.
-    buffers: Vec<(Rows, Codecs)>,
-    slots: usize,
-    bytes: usize,
-    /// Whether the bytes between the rows may be overwritten.
-    owns_padding: bool,
-}
-
-impl Host {
-    fn allocate(device: Device, cache: &Cache<'_>, options: &PoolOptions) -> Result<Self> {
-        if options.slots == 0 {
-            return Err(Error::invalid("slots", "it must be at least 1"));
-        }
-        let format = options.format(&cache.parts());
-        let Arrangement { places, bytes } = Arrangement::of(&format)
-            .ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
-        warn_of_plain_rows(cache, options);
-        let memory = options.memory(device, &format, bytes)?;
-        let buffers = places.into_iter().map(|(place, codecs)| Ok((Rows::new(memory.clone(), place)?, codecs)));
-        Ok(Self { buffers: buffers.collect::<Result<_>>()?, slots: options.slots, bytes, owns_padding: true })
-    }
-
-    fn borrow(cache: &Cache<'_>, host_layers: &[Vec<Rows>]) -> Self {
-        let buffers = || cache.buffers().map(|(_, (layer, n), _)| &host_layers[layer][n]);
-        let slots = buffers().map(Rows::slots).min().unwrap_or_default();
-        let bytes = buffers().map(|rows| rows.row_bytes().saturating_mul(slots)).fold(0, usize::saturating_add);
-        Self {
-            buffers: buffers().map(|rows| (rows.clone(), Codecs::plain())).collect(),
-            slots,
-            bytes,
-            owns_padding: false,
-        }
-    }
-}
-
-fn warn_of_plain_rows(cache: &Cache<'_>, options: &PoolOptions) {
-    let buffers = || cache.buffers().filter(|(.., rows)| rows.row_bytes() > 0);
-    let mut plain = buffers().filter_map(|(_, position, rows)| Some((position, options.code.objection(rows)?)));
-    if let Some((position, objection)) = plain.next() {
-        let (count, all, name) = (1 + plain.count(), buffers().count(), cache.name(position));
-        (options.warn)(&format!("packed: {count} of {all} buffers will not be packed; {name} {objection}"));
-    }
-}
-
 impl HostPool {
     /// A pool for the cache `layers`: for each layer its buffers, such as K and V, of any widths. A buffer with no rows
     /// is skipped, and one that several layers have beside buffers of their own is kept once, and moves with any of them.
@@ -102,12 +59,12 @@ impl HostPool {
         };
 
         let (mut saves, mut loads) = (Vec::new(), Vec::new());
-        for ((part, position, in_cache), (rows, codecs)) in cache.buffers().zip(&host.buffers) {
-            let (name, Codecs { saver, loader }) = (cache.name(position), codecs.clone());
+        for &Kept { part, position, ref in_cache, on_host: ref rows, ref coders } in &host.spans {
+            let (name, Coders { saver, loader }) = (cache.name(position), coders.clone());
             let names = Sides { dst: format!("host_{name}"), src: name.clone() };
-            saves.push(Pair { layer: part, rows: Sides { dst: rows, src: in_cache }, names, codec: saver });
+            saves.push(Pair { layer: part, rows: Sides { dst: rows, src: in_cache }, names, coder: saver });
             let names = Sides { dst: name.clone(), src: format!("host_{name}") };
-            loads.push(Pair { layer: part, rows: Sides { dst: in_cache, src: rows }, names, codec: loader });
+            loads.push(Pair { layer: part, rows: Sides { dst: in_cache, src: rows }, names, coder: loader });
         }
         let route = |pairs: &[Pair<'_>], dst, src| {
             Route::new(device, needs.parts(), pairs, Sides { dst, src }, host.owns_padding)
@@ -117,10 +74,8 @@ impl HostPool {
         let [load_policy, save_policy] = dispatch::prepare([&loads, &saves], policy)?;
         let host_layers = match &options.host_layers {
             Some(given) => given.clone(),
-            None if options.code == Code::Plain => {
-                cache.spread(host.buffers.into_iter().map(|(rows, _)| rows).collect())
-            }
-            None => vec![Vec::new(); layers.len()],
+            None if options.is_packed || options.codec.is_some() => vec![Vec::new(); layers.len()],
+            None => cache.spread(host.spans.into_iter().map(|span| span.on_host).collect()),
         };
         Ok(Self {
             host_layers,
@@ -211,7 +166,7 @@ impl HostPool {
     }
 
     /// The pool's contents, in the shape of the cache. They keep the pool's memory alive. A packed
-    /// pool has no rows to show: each layer's list is empty.
+    /// pool, or one with a codec, has no rows to show: each layer's list is empty.
     pub fn host_layers(&self) -> &[Vec<Rows>] {
         &self.host_layers
     }
@@ -226,7 +181,7 @@ impl HostPool {
         self.bytes
     }
 
-    /// Lets a test read and damage a packed pool.
+    /// Lets a test read and damage a pool that has no rows to show.
     #[doc(hidden)]
     pub fn memory(&self) -> Option<&Buffer> {
         self.loads.route.buffers.first().map(|pair| &pair.src)

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use longshore_runtime::internal::{ONE_PIECE, registered, shared};
 use longshore_runtime::{Buffer, Device, Error, Result};
 
-use crate::describe::{Code, Format, Layout, Rows};
+use crate::codec;
+use crate::describe::{Code, Codec, Format, Layout, Rows, Span};
 use crate::plan::Carrier;
 
 type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
@@ -20,7 +21,8 @@ pub struct PoolOptions {
     layout: Layout,
     pub(super) block_quota: Option<u32>,
     pub(super) carrier: Option<Carrier>,
-    pub(super) code: Code,
+    pub(super) is_packed: bool,
+    pub(super) codec: Option<Codec>,
     progress: Option<Progress>,
     pub(super) warn: fn(&str),
     piece_bytes: usize,
@@ -38,7 +40,8 @@ impl PoolOptions {
             layout: Layout::default(),
             block_quota: None,
             carrier: None,
-            code: Code::Plain,
+            is_packed: false,
+            codec: None,
             progress: None,
             warn: |message| tracing::warn!("{message}"),
             piece_bytes: ONE_PIECE,
@@ -48,7 +51,7 @@ impl PoolOptions {
     }
 
     /// A pool in memory that the caller has laid out, and pinned if the cache is on a GPU. `host_layers` has the
-    /// cache's shape, and no byte between its rows is ever written. It has no layout, packing or name of ours.
+    /// cache's shape, and no byte between its rows is ever written. It has no layout, code or name of ours.
     ///
     /// Rows that lie side by side travel in one copy only if they are rows of the same [`Rows::buffer`].
     pub fn over(host_layers: Vec<Vec<Rows>>) -> Self {
@@ -82,7 +85,16 @@ impl PoolOptions {
     /// loss, so that they cross the link faster. Other rows, and those that are not aligned multiples of
     /// 128 bytes, stay plain, and a warning says why.
     pub fn packed(self, packed: bool) -> Self {
-        Self { code: if packed { Code::Packed } else { Code::Plain }, ..self }
+        Self { is_packed: packed, ..self }
+    }
+
+    /// Keeps rows of bf16, fp16 or fp8 in fewer bits, **which loses precision**, so that more slots fit in the same
+    /// memory and cross the link faster. [`Rows::made_of`] says which bytes may be coded. Rows that the codec cannot
+    /// take stay plain, and a warning says why.
+    ///
+    /// Whatever the layout, each page is then one run of bytes, with all that its slots hold.
+    pub fn codec(self, codec: Codec) -> Self {
+        Self { codec: Some(codec), ..self }
     }
 
     /// Shares the pool's memory with this user's other processes, such as tensor-parallel ranks that
@@ -121,11 +133,15 @@ impl PoolOptions {
     pub(super) fn check(&self) -> Result<()> {
         let ours = [
             ("layout", self.layout != Layout::default()),
-            ("packed", self.code != Code::Plain),
+            ("packed", self.is_packed),
+            ("codec", self.codec.is_some()),
             ("name", self.name.is_some()),
         ];
         if let Some((option, _)) = ours.into_iter().find(|&(_, is_set)| is_set && self.host_layers.is_some()) {
             return Err(Error::invalid(option, "a pool over the caller's memory cannot have it"));
+        }
+        if self.is_packed && self.codec.is_some() {
+            return Err(Error::invalid("codec", "a packed pool cannot have one"));
         }
         if self.page_slots == 0 && self.host_layers.is_none() {
             return Err(Error::invalid("page_slots", "it must be at least 1"));
@@ -133,11 +149,23 @@ impl PoolOptions {
         Ok(())
     }
 
+    /// The error says why `rows` stay plain against the caller's wish.
+    pub(super) fn spans(&self, rows: &Rows) -> Result<Vec<Span>, String> {
+        codec::spans(self.codec, self.is_packed, rows)
+    }
+
     pub(super) fn format(&self, layers: &[impl AsRef<[Rows]>]) -> Format {
-        let code_of = |rows: &Rows| self.code.objection(rows).map_or(self.code, |_| Code::Plain);
-        let layers = Format::describe(layers, code_of);
-        let page_slots = if self.layout == Layout::PageMajor { self.page_slots } else { 1 };
-        Format { slots: self.slots, layout: self.layout, page_slots, layers, contents: self.contents.clone() }
+        let spans_of =
+            |rows: &Rows| self.spans(rows).unwrap_or_else(|_| vec![Span::whole(rows.row_bytes(), Code::Plain)]);
+        let layout = if self.codec.is_some() { Layout::PageMajor } else { self.layout };
+        Format {
+            slots: self.slots,
+            layout,
+            codec: self.codec,
+            page_slots: if layout == Layout::PageMajor { self.page_slots } else { 1 },
+            layers: Format::describe(layers, spans_of),
+            contents: self.contents.clone(),
+        }
     }
 
     pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize) -> Result<Buffer> {
@@ -154,7 +182,8 @@ impl fmt::Debug for PoolOptions {
         f.debug_struct("PoolOptions")
             .field("slots", &self.slots)
             .field("layout", &self.layout)
-            .field("code", &self.code)
+            .field("packed", &self.is_packed)
+            .field("codec", &self.codec)
             .finish_non_exhaustive()
     }
 }

@@ -10,8 +10,8 @@ use longshore_runtime::internal::pieces;
 use longshore_runtime::{Buffer, Device, Error, MemoryKind, Result};
 use table::{Member, Table};
 
-use crate::codec::Codec;
-use crate::describe::{Code, Direction, Rows, Sides, Strand, Strip, strands};
+use crate::codec::Coder;
+use crate::describe::{Code, Direction, Rows, Sides, Strand, Strip};
 use crate::error::{ListName, TransferError};
 use crate::plan::{Geometry, PairGeometry};
 
@@ -21,7 +21,7 @@ pub(crate) struct Pair<'a> {
     pub rows: Sides<&'a Rows>,
     /// What the caller calls each side, for errors.
     pub names: Sides<String>,
-    pub codec: Arc<dyn Codec>,
+    pub coder: Arc<dyn Coder>,
 }
 
 /// What does not change between transfers.
@@ -76,7 +76,7 @@ impl Route {
             members.extend(own.into_iter().map(|strand| {
                 let strip_offset = host_base(&strand).wrapping_sub(row_base) as u32;
                 let strand = Strand { strip: strip as u32, strip_offset, ..strand };
-                Member { pair: n, strand, codec: &pair.codec, buffers: &buffers[n] }
+                Member { pair: n, strand, coder: &pair.coder, buffers: &buffers[n] }
             }));
         }
         let table = Table::new(device, members, geometry.direction)?;
@@ -106,17 +106,24 @@ fn direction(buffers: &[Sides<Buffer>]) -> Direction {
 fn geometry(layers: usize, pairs: &[&Pair<'_>], direction: Direction, owns_padding: bool) -> Geometry {
     let (mut first_users, mut coded_bytes, mut layer_bytes) = (HashMap::new(), 0, vec![0u64; layers]);
     let mut describe = |(n, pair): (usize, &&Pair<'_>)| {
-        let (host, cache, bytes) =
-            (direction.host(pair.rows), direction.cache(pair.rows), pair.rows.dst.row_bytes() as u64);
+        // A coded row is never the wider.
+        let bytes = pair.rows.dst.row_bytes().max(pair.rows.src.row_bytes()) as u64;
+        let (host, cache) = (direction.host(pair.rows), direction.cache(pair.rows));
         // Rows of one buffer can travel in one copy, so each buffer goes by the first pair that has it.
         let buffer = *first_users.entry((host.buffer.address(), host.buffer.len())).or_insert(n);
         let crosses_link = direction != Direction::Other && is_on_gpu(&cache.buffer);
-        let strips = crosses_link.then(|| pair.codec.strips(host, buffer, coded_bytes)).flatten();
-        let is_coded = pair.codec.code() != Code::Plain;
+        let strips = crosses_link.then(|| pair.coder.strips(host, buffer, coded_bytes)).flatten();
+        let is_coded = pair.coder.code() != Code::Plain;
         coded_bytes += if is_coded { bytes } else { 0 };
         layer_bytes[pair.layer] = layer_bytes[pair.layer].saturating_add(bytes);
         let cache = Strip::of(cache, n).filter(|_| !is_coded);
-        PairGeometry { layer: pair.layer, link_bytes: pair.codec.link_bytes(bytes), is_coded, host: strips, cache }
+        PairGeometry {
+            layer: pair.layer,
+            link_bytes: pair.coder.link_bytes(bytes),
+            code: pair.coder.code(),
+            host: strips,
+            cache,
+        }
     };
     let pairs = pairs.iter().enumerate().map(&mut describe).collect();
     Geometry::new(direction, layer_bytes, pairs, owns_padding)
@@ -126,7 +133,7 @@ impl Pair<'_> {
     /// Checks that `device` can copy the pair. Empty rows have no strands.
     pub fn strands(&self, device: Device) -> Result<Vec<Strand>> {
         let (names, Sides { dst: dst_bytes, src: src_bytes }) = (&self.names, self.rows.map(Rows::row_bytes));
-        if dst_bytes != src_bytes {
+        if dst_bytes != src_bytes && self.coder.code() == Code::Plain {
             let Sides { dst, src } = names.clone();
             return Err(TransferError::UnequalRows { dst, dst_bytes, src, src_bytes }.into());
         }
@@ -136,6 +143,6 @@ impl Pair<'_> {
         for (rows, name) in self.rows.zip(names.as_ref()).both() {
             pieces(&rows.buffer, device).map_err(|cause| Error::invalid(name, cause))?;
         }
-        Ok(if dst_bytes == 0 { Vec::new() } else { strands(self.rows, &names.dst)? })
+        Ok(if dst_bytes == 0 { Vec::new() } else { self.coder.strands(self.rows, &names.dst)? })
     }
 }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use longshore_runtime::internal::pieces;
 use longshore_runtime::{Buffer, Device, Result};
 
-use crate::codec::{Codec, Shift, Variant};
+use crate::codec::{Coder, Shift, Variant};
 use crate::describe::{Direction, Sides, Strand};
 
 /// A strand in bytes, with what it came from.
 pub(super) struct Member<'a> {
     pub pair: usize,
     pub strand: Strand,
-    pub codec: &'a Arc<dyn Codec>,
+    pub coder: &'a Arc<dyn Coder>,
     pub buffers: &'a Sides<Buffer>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Table {
 /// The strands of one code and unit. Each class has launches of its own, so that one odd buffer does
 /// not slow the rest.
 pub(crate) struct Class {
-    pub codec: Arc<dyn Codec>,
+    pub coder: Arc<dyn Coder>,
     pub variant: Variant,
     /// Whether a host slot holds many strands side by side.
     pub interleaved: bool,
@@ -53,14 +53,14 @@ impl Table {
         // No unit may straddle two pieces.
         let seams = shifts.iter().fold(0, |bits, shift| bits | shift.from | shift.by);
         let mut classes: Vec<Class> = Vec::new();
-        for Member { pair, strand, codec, .. } in members {
+        for Member { pair, strand, coder, .. } in members {
             let unit =
-                codec.unit(strand.dst.alignment_bits() | strand.src.alignment_bits() | strand.segment_columns | seams);
-            let fits = |class: &Class| (class.codec.code(), class.variant.unit) == (codec.code(), unit);
+                coder.unit(strand.dst.alignment_bits() | strand.src.alignment_bits() | strand.segment_columns | seams);
+            let fits = |class: &Class| (class.variant.code, class.variant.unit) == (coder.code(), unit);
             let number = classes.iter().position(fits).unwrap_or_else(|| {
-                let variant = Variant { unit, general: !shifts.is_empty(), staged: None };
-                let (codec, strands, pairs) = (codec.clone(), Vec::new(), Vec::new());
-                classes.push(Class { codec, variant, interleaved: false, strands, pairs, offset: 0 });
+                let variant = Variant { code: coder.code(), unit, general: !shifts.is_empty(), staged: None };
+                let (coder, strands, pairs) = (coder.clone(), Vec::new(), Vec::new());
+                classes.push(Class { coder, variant, interleaved: false, strands, pairs, offset: 0 });
                 classes.len() - 1
             });
             let class = &mut classes[number];

@@ -28,19 +28,24 @@ struct Choices<'py> {
     packed: Object<'py>,
     name: Option<String>,
     carrier: Option<String>,
+    codec: Option<String>,
+    /// For each array of each layer, or empty.
+    fields: Vec<Vec<Option<String>>>,
 }
 
 impl Choices<'_> {
-    fn added_to(self, options: PoolOptions) -> PyResult<PoolOptions> {
+    fn added_to(&self, options: PoolOptions) -> PyResult<PoolOptions> {
         let options = options
             .page_slots(count("page_slots", &self.page_slots, 1)?)
             .layout(self.layout.parse().or_raise()?)
             .packed(flag("packed", &self.packed)?);
-        let quota = self.block_quota.map(|quota| count("block_quota", &quota, 1)).transpose()?;
-        let carrier = self.carrier.map(|carrier| carrier.parse()).transpose().or_raise()?;
+        let quota = self.block_quota.as_ref().map(|quota| count("block_quota", quota, 1)).transpose()?;
+        let carrier = self.carrier.as_deref().map(str::parse).transpose().or_raise()?;
+        let codec = self.codec.as_deref().map(str::parse).transpose().or_raise()?;
         let options = quota.into_iter().fold(options, PoolOptions::block_quota);
         let options = carrier.into_iter().fold(options, PoolOptions::carrier);
-        Ok(self.name.into_iter().fold(options, PoolOptions::name))
+        let options = codec.into_iter().fold(options, PoolOptions::codec);
+        Ok(self.name.iter().fold(options, PoolOptions::name))
     }
 }
 
@@ -52,11 +57,14 @@ struct Cache<'py> {
 }
 
 impl<'py> Cache<'py> {
-    fn new(py: Python<'py>, layers: &[Object<'py>]) -> PyResult<Self> {
+    fn new(py: Python<'py>, layers: &[Object<'py>], choices: &Choices<'_>) -> PyResult<Self> {
         let arrays = nested_arrays("layers", layers)?;
         let device = torch::device_for(py, arrays.iter().flatten().map(|named| &named.array), None)?;
-        let rows = |layer: &Vec<Named<'_>>| layer.iter().map(|named| named.cache_rows(device)).collect();
-        Ok(Self { rows: arrays.iter().map(rows).collect::<PyResult<_>>()?, arrays, device })
+        let rows = |(n, layer): (usize, &Vec<Named<'_>>)| {
+            let fields = |array: usize| choices.fields.get(n)?.get(array)?.as_deref();
+            layer.iter().enumerate().map(|(array, named)| named.cache_rows(device, fields(array))).collect()
+        };
+        Ok(Self { rows: arrays.iter().enumerate().map(rows).collect::<PyResult<_>>()?, arrays, device })
     }
 }
 
@@ -83,7 +91,7 @@ impl HostPool {
     ) -> PyResult<Self> {
         let (py, options) = (slots.py(), choices.added_to(PoolOptions::new(count("slots", slots, 1)?))?);
         let options = options.on_progress(move |ready, total| report(&progress, ready, total)).on_warning(warn);
-        Self::make(py, &Cache::new(py, &layers)?, None, &options)
+        Self::make(py, &Cache::new(py, &layers, &choices)?, None, &options)
     }
 
     #[staticmethod]
@@ -93,7 +101,7 @@ impl HostPool {
         host_layers: Vec<Object<'py>>,
         choices: Choices<'py>,
     ) -> PyResult<Self> {
-        let (cache, host_layers) = (Cache::new(py, &layers)?, nested_arrays("host_layers", &host_layers)?);
+        let (cache, host_layers) = (Cache::new(py, &layers, &choices)?, nested_arrays("host_layers", &host_layers)?);
         let options = choices.added_to(PoolOptions::over(host_rows(&host_layers, &cache.arrays, cache.device)?))?;
         Self::make(py, &cache, Some(&host_layers), &options)
     }
@@ -101,7 +109,7 @@ impl HostPool {
     #[staticmethod]
     fn slots_for<'py>(layers: Vec<Object<'py>>, nbytes: &Object<'py>, choices: Choices<'py>) -> PyResult<usize> {
         let (bytes, options) = (count("nbytes", nbytes, 0)?, choices.added_to(PoolOptions::new(0))?);
-        kv::HostPool::slots_for(&Cache::new(nbytes.py(), &layers)?.rows, bytes, &options).or_raise()
+        kv::HostPool::slots_for(&Cache::new(nbytes.py(), &layers, &choices)?.rows, bytes, &options).or_raise()
     }
 
     fn send<'py>(

@@ -108,8 +108,9 @@ impl Named<'_> {
     }
 
     /// As a pool takes them.
-    pub fn cache_rows(&self, device: Device) -> PyResult<Rows> {
-        Ok(self.writable_rows(device)?.holding(&self.array.dtype_name()?, &self.array.shape[1..]))
+    pub fn cache_rows(&self, device: Device, fields: Option<&str>) -> PyResult<Rows> {
+        let rows = self.writable_rows(device)?.holding(&self.array.dtype_name()?, &self.array.shape[1..]);
+        fields.into_iter().try_fold(rows, Rows::made_of).map_err(|cause| self.invalid(cause))
     }
 
     /// Its own rows start after `slot_axes`, and those of `src` after one.

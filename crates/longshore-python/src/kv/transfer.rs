@@ -47,7 +47,7 @@ impl Transfer {
         self.transfer.bytes()
     }
 
-    /// The bytes that crossed the link for them, which only a packed pool makes differ; or None until it has ended.
+    /// The bytes that crossed the link for them, which only packing or a codec makes differ; or None until it has ended.
     #[getter]
     fn link_bytes(&self) -> PyResult<Option<u64>> {
         self.transfer.link_bytes().or_raise()

@@ -20,14 +20,13 @@ struct Addresses {
 ///
 /// # Safety
 /// The strand lies between host rows that the code takes and their pool, and both slots are valid.
-pub(super) unsafe fn move_row(codec: &Packed, strand: &Strand, slots: Sides<u64>) -> u64 {
-    let ((pool, pool_slot), (cache, cache_slot)) = codec.pool_and_cache(strand.places().zip(slots));
-    let (parts, row) = (codec.parts_from(pool.base), cache.row(cache_slot));
+pub(super) unsafe fn move_row(coder: &Packed, strand: &Strand, slots: Sides<u64>) -> u64 {
+    let ((pool, pool_slot), (cache, cache_slot)) = coder.pool_and_cache(strand.places().zip(slots));
+    let (parts, row) = (coder.parts_from(pool.base), cache.row(cache_slot));
     let addresses = |column: u64| {
-        let (segment, within) = (column / strand.segment_columns, column % strand.segment_columns);
         let of = |part: Part, bytes: u64| part.base + pool_slot * part.pitch + (strand.first_column + column) * bytes;
         Addresses {
-            values: row.wrapping_add(segment.wrapping_mul(cache.segment_stride)) + within * TILE_BYTES,
+            values: strand.column_in(&cache, row, column, TILE_BYTES),
             mantissas: of(parts.mantissas, PART_BYTES.mantissas),
             nibbles: of(parts.nibbles, PART_BYTES.nibbles),
             floor: of(parts.floors, PART_BYTES.floors),
@@ -36,7 +35,7 @@ pub(super) unsafe fn move_row(codec: &Packed, strand: &Strand, slots: Sides<u64>
     };
     // SAFETY: the values lie in the row, and the parts lie in the pool.
     let is_wide =
-        |column: u64| unsafe { if codec.packs { pack(addresses(column)) } else { unpack(addresses(column)) } };
+        |column: u64| unsafe { if coder.packs { pack(addresses(column)) } else { unpack(addresses(column)) } };
     (0..strand.columns).map(is_wide).map(u64::from).sum()
 }
 

@@ -37,18 +37,18 @@ fn specialise(source: Source, _: Variant) -> Source {
     source.header("packing.cuh", include_str!("packing.cuh")).define("UNIT", "Tile")
 }
 
-fn coder(codec: &Packed) -> &'static Program<Args> {
-    if codec.packs { &PACK } else { &UNPACK }
+fn program(coder: &Packed) -> &'static Program<Args> {
+    if coder.packs { &PACK } else { &UNPACK }
 }
 
-pub(super) fn load_kernels(codec: &Packed, device: Device, variant: Variant) -> Result<()> {
-    coder(codec).load(device, variant)?;
+pub(super) fn load_kernels(coder: &Packed, device: Device, variant: Variant) -> Result<()> {
+    program(coder).load(device, variant)?;
     variant.staged.map_or(Ok(()), |_| MOVE_OVERFLOW.load(device, variant).map(drop))
 }
 
 /// # Safety
-/// As [`Codec::launch`](crate::codec::Codec::launch).
-pub(super) unsafe fn launch(codec: &Packed, launch: Launch<'_>) -> Result<()> {
+/// As [`Coder::launch`](crate::codec::Coder::launch).
+pub(super) unsafe fn launch(coder: &Packed, launch: Launch<'_>) -> Result<()> {
     let Launch { stream, task, first, variant, staged, .. } = launch;
     // Packing takes twice the threads of a plain save to fill the link.
     let (device, link_grid) = (stream.device(), Grid { threads: 1024, ..launch.grid });
@@ -61,7 +61,7 @@ pub(super) unsafe fn launch(codec: &Packed, launch: Launch<'_>) -> Result<()> {
     // SAFETY: nothing else uses fresh scratch memory, which is on the host and this long.
     unsafe { std::ptr::write_bytes(tallies.address() as *mut u64, 0, blocks) };
     let packing = Packing {
-        pool: codec.parts_from(codec.pool_and_cache(first.places()).0.base),
+        pool: coder.parts_from(coder.pool_and_cache(first.places()).0.base),
         staged: staged.map_or_else(Parts::zeroed, |staged| staged_parts(staged, first)),
         tallies: tallies.address_on(device)?,
     };
@@ -72,10 +72,10 @@ pub(super) unsafe fn launch(codec: &Packed, launch: Launch<'_>) -> Result<()> {
     let run = |program: &Program<Args>, grid, task: Task| unsafe {
         program.launch(stream, variant, grid, task.items, &Args { task, packing })
     };
-    let (code, overflow) = (|| run(coder(codec), coding_grid, coding), || run(&MOVE_OVERFLOW, link_grid, crossing));
+    let (code, overflow) = (|| run(program(coder), coding_grid, coding), || run(&MOVE_OVERFLOW, link_grid, crossing));
     match staged {
         None => code(),
-        Some(_) if codec.packs => code().and_then(|()| overflow()),
+        Some(_) if coder.packs => code().and_then(|()| overflow()),
         Some(_) => overflow().and_then(|()| code()),
     }
 }
@@ -108,6 +108,7 @@ mod tests {
 
     use super::*;
     use crate::codec::packed::TILE_BYTES;
+    use crate::describe::Code;
     use crate::describe::Direction::{Inward, Outward};
 
     #[test]
@@ -119,10 +120,10 @@ mod tests {
             format!("static_assert(sizeof(Tile) == {TILE_BYTES}, \"a tile differs\");"),
         ];
         for (program, direction) in [(&PACK, Outward), (&UNPACK, Inward)] {
-            program.check(TILE_BYTES, None, &twins);
-            program.check(TILE_BYTES, Some(direction), &twins);
+            program.check(Code::Packed, TILE_BYTES, None, &twins);
+            program.check(Code::Packed, TILE_BYTES, Some(direction), &twins);
             let shares = format!("static_assert(FLOORS == {FLOORS} && HALVES == {HALVES}, \"the shares differ\");");
-            MOVE_OVERFLOW.check(TILE_BYTES, Some(direction), &[shares]);
+            MOVE_OVERFLOW.check(Code::Packed, TILE_BYTES, Some(direction), &[shares]);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::{Device, Result};
 
-use super::{Codec, Launch, Region, Variant};
+use super::{Coder, Coders, Launch, Variant};
 use crate::describe::{Code, Place, Rows, Sides, Strand, Strip, strands};
 
 /// The raw bytes of the 64 values that share a floor.
@@ -77,26 +77,35 @@ pub(super) fn objection(rows: &Rows) -> Option<String> {
     }
 }
 
-/// A record for each slot, and then an overflow for each.
-pub(super) fn region(bytes: usize, slots: usize) -> Option<Region> {
-    let (tiles, slots) = (bytes as u64 / TILE_BYTES, slots as u64);
-    // Each part starts on a line of the link, unless the slot is too small to afford that.
-    let aligned = |part: u64| (tiles * part).next_multiple_of(if bytes >= 4096 { 128 } else { 64 });
-    let [mantissas, nibbles, floors, overflow] = PART_BYTES.list().map(aligned);
-    let record = mantissas + nibbles + floors;
-    let in_record = |base| Part { base, pitch: record };
-    let parts = Parts {
-        mantissas: in_record(0),
-        nibbles: in_record(mantissas),
-        floors: in_record(mantissas + nibbles),
-        overflow: Part { base: record.checked_mul(slots)?, pitch: overflow },
-    };
-    Some(Region {
-        bytes: record.checked_add(overflow)?.checked_mul(slots)? as usize,
-        record_bytes: record as usize,
-        saver: Arc::new(Packed { parts, packs: true }),
-        loader: Arc::new(Packed { parts, packs: false }),
-    })
+/// The part of a pool that holds all of its packed buffers: a record for each slot, and then an overflow for each.
+pub(crate) struct Region {
+    pub bytes: usize,
+    pub record_bytes: usize,
+    pub coders: Coders,
+}
+
+impl Region {
+    /// For slots with `bytes` of rows. `None` if it would be larger than any memory.
+    pub fn new(bytes: usize, slots: usize) -> Option<Self> {
+        let (tiles, slots) = (bytes as u64 / TILE_BYTES, slots as u64);
+        // Each part starts on a line of the link, unless the slot is too small to afford that.
+        let aligned = |part: u64| (tiles * part).next_multiple_of(if bytes >= 4096 { 128 } else { 64 });
+        let [mantissas, nibbles, floors, overflow] = PART_BYTES.list().map(aligned);
+        let record = mantissas + nibbles + floors;
+        let in_record = |base| Part { base, pitch: record };
+        let parts = Parts {
+            mantissas: in_record(0),
+            nibbles: in_record(mantissas),
+            floors: in_record(mantissas + nibbles),
+            overflow: Part { base: record.checked_mul(slots)?, pitch: overflow },
+        };
+        let coder = |packs| Arc::new(Packed { parts, packs });
+        Some(Self {
+            bytes: record.checked_add(overflow)?.checked_mul(slots)? as usize,
+            record_bytes: record as usize,
+            coders: Coders { saver: coder(true), loader: coder(false) },
+        })
+    }
 }
 
 impl Packed {
@@ -110,7 +119,7 @@ impl Packed {
     }
 }
 
-impl Codec for Packed {
+impl Coder for Packed {
     fn code(&self) -> Code {
         Code::Packed
     }
@@ -136,7 +145,7 @@ impl Codec for Packed {
     }
 
     unsafe fn move_row(&self, strand: &Strand, _: u64, slots: Sides<u64>) -> u64 {
-        // SAFETY: the caller's conditions are the same, and a pool gives this codec only rows that it takes.
+        // SAFETY: the caller's conditions are the same, and a pool gives this coder only rows that it takes.
         unsafe { cpu::move_row(self, strand, slots) * PART_BYTES.overflow }
     }
 

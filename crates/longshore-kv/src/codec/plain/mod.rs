@@ -1,22 +1,21 @@
 //! The plain code: a row's bytes as they are.
 
-use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::racy;
 use longshore_runtime::{Device, Result, Source};
 
-use super::launch::Program;
-use super::{Codec, Launch, Task, Variant};
+use super::launch::{Program, StagedTask};
+use super::{Coder, Launch, Task, Variant};
 use crate::describe::{Code, LINE_BYTES, Rows, Sides, Strand, Strip};
 
 /// The rows that a thread has in flight: as many as its registers hold.
 const DEPTH: u64 = 4;
 
 static COPY_ROWS: Program<Task> = Program::new("copy_rows", include_str!("copy_rows.cu"), specialise);
-static STAGE_ROWS: Program<Args> = Program::new("stage_rows", include_str!("stage_rows.cu"), specialise);
+static STAGE_ROWS: Program<StagedTask> = Program::new("stage_rows", include_str!("stage_rows.cu"), specialise);
 
 pub(super) struct Plain;
 
-impl Codec for Plain {
+impl Coder for Plain {
     fn code(&self) -> Code {
         Code::Plain
     }
@@ -58,10 +57,9 @@ impl Codec for Plain {
         if let Some(staged) = launch.staged {
             task.step = task.count.div_ceil(DEPTH as u32);
             task.items = columns * u64::from(task.step);
-            let (first_strip, unit_slots) = (staged.layout.first_strip as u32, staged.layout.unit_slots as u32);
-            let staging = Staging { memory: staged.memory, places: staged.places, first_strip, unit_slots };
+            let arguments = StagedTask::new(task, launch.staged);
             // SAFETY: the kernel checks each index of the cache, and the caller vouches for the rest.
-            return unsafe { STAGE_ROWS.launch(stream, variant, staged.grid, task.items, &Args { task, staging }) };
+            return unsafe { STAGE_ROWS.launch(stream, variant, staged.grid, task.items, &arguments) };
         }
 
         // Either way, a wave's host bytes are whole lines.
@@ -79,22 +77,6 @@ impl Codec for Plain {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Staging {
-    memory: u64,
-    places: u64,
-    first_strip: u32,
-    unit_slots: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Args {
-    task: Task,
-    staging: Staging,
-}
-
 fn specialise(source: Source, variant: Variant) -> Source {
     let unit = if variant.unit == 16 { "Bytes16".into() } else { format!("u{}", variant.unit * 8) };
     source.define("UNIT", unit).define("DEPTH", DEPTH)
@@ -102,19 +84,15 @@ fn specialise(source: Source, variant: Variant) -> Source {
 
 #[cfg(test)]
 mod tests {
-    use longshore_testing::twin;
-
     use super::*;
     use crate::describe::Direction;
-    use crate::plan::StagedPlace;
 
     #[test]
     fn every_variant_compiles_for_every_architecture() {
-        let twins = [twin!(StagedPlace: offset, pitch), twin!(Staging: memory, places, first_strip, unit_slots)];
         for unit in [1, 2, 4, 8, 16] {
-            COPY_ROWS.check(unit, None, &[]);
-            STAGE_ROWS.check(unit, Some(Direction::Inward), &twins);
-            STAGE_ROWS.check(unit, Some(Direction::Outward), &twins);
+            COPY_ROWS.check(Code::Plain, unit, None, &[]);
+            STAGE_ROWS.check(Code::Plain, unit, Some(Direction::Inward), &[]);
+            STAGE_ROWS.check(Code::Plain, unit, Some(Direction::Outward), &[]);
         }
     }
 }

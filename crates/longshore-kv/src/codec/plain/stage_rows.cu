@@ -5,23 +5,7 @@
 
 #include "strands.cuh"
 
-// Where a strip lies in staging memory: in the chunk's first unit, and from each unit to the next.
-struct StagedPlace {
-  u32 offset, pitch;
-};
-
-struct Staging {
-  u8* memory;
-  const StagedPlace* places;  // from the strip numbered `first_strip`
-  u32 first_strip;
-  u32 unit_slots;  // 1, or the slots of a page that travels whole
-};
-
-struct Args : Task {
-  Staging staging;
-};
-
-LS_KERNEL(stage_rows, Args, 1024) {
+LS_KERNEL(stage_rows, StagedTask, 1024) {
   report_bad_indices(args);
   const Staging& staging = args.staging;
   const IndexList &cache_list = OUTWARD ? args.src : args.dst, &host_list = OUTWARD ? args.dst : args.src;

@@ -31,7 +31,7 @@ pub(crate) fn prepare(route: &Route, stages: bool) -> Result<()> {
     route.resident.get_or_init(|| resident);
     for staged in std::iter::once(None).chain(stages.then_some(Some(route.geometry.direction))) {
         for class in &route.table.classes {
-            class.codec.load_kernels(route.device, Variant { staged, ..class.variant })?;
+            class.coder.load_kernels(route.device, Variant { staged, ..class.variant })?;
         }
     }
     if stages { reorder::load_kernel(route.device) } else { Ok(()) }
@@ -188,12 +188,13 @@ impl Job<'_> {
                 variant: Variant { staged: staged.map(|_| direction), ..class.variant },
                 interleaved: class.interleaved,
                 grid,
+                coding_grid: policy.coding_grid(),
                 staged,
                 tallies: &mut self.tallies,
             };
             // SAFETY: the strands' rows lie in the route's buffers, a chunk fits in its staging buffers, and the
             // caller vouches for the rest.
-            unsafe { class.codec.launch(launch) }?;
+            unsafe { class.coder.launch(launch) }?;
         }
         Ok(())
     }

@@ -5,11 +5,12 @@ use longshore_runtime::internal::scratch;
 use longshore_runtime::{Buffer, Device, Result, Stream};
 
 use crate::codec::{IndexList, Program, Variant};
+use crate::describe::Code;
 use crate::plan::Grid;
 
 static REORDER: Program<Args> =
     Program::new("reorder", include_str!("reorder.cu"), |source, _| source.define("UNIT", "u64"));
-const VARIANT: Variant = Variant { unit: 8, general: false, staged: None };
+const VARIANT: Variant = Variant { code: Code::Plain, unit: 8, general: false, staged: None };
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -49,6 +50,11 @@ mod tests {
 
     #[test]
     fn it_compiles_for_every_architecture() {
-        REORDER.check(VARIANT.unit, None, &[longshore_testing::twin!(Args: list, order, reordered, count)]);
+        REORDER.check(
+            VARIANT.code,
+            VARIANT.unit,
+            None,
+            &[longshore_testing::twin!(Args: list, order, reordered, count)],
+        );
     }
 }

@@ -6,7 +6,7 @@ use longshore_runtime::{Buffer, MemoryKind, Result, Stream};
 
 use super::reorder::reorder;
 use crate::codec::IndexList;
-use crate::describe::{Direction, Resolved, Sides, Spacing};
+use crate::describe::{Code, Direction, Resolved, Sides, Spacing};
 use crate::plan::{Carrier, Grid, Plan};
 use crate::route::Route;
 use crate::transfer::FAULT_WORDS;
@@ -103,7 +103,7 @@ impl Tables {
 fn reads_host_list(route: &Route, plan: &Plan, is_unchecked: bool) -> bool {
     let geometry = &route.geometry;
     plan.carrier() != Carrier::CopyEngine
-        || geometry.is_coded
+        || geometry.has_code(|code| code == Code::Packed)
         || is_unchecked && geometry.direction == Direction::Outward
 }
 
