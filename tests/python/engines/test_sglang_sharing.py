@@ -141,6 +141,18 @@ def test_a_models_pools_bring_back_what_private_ones_do_and_only_replicated_ones
         assert is_equal and max(own_pages) <= 33 and shared_pages == pages
 
 
+def other_order_in_rank(rank):
+    with shared_model("DeepSeek-V4") as model:
+        if rank == 1:
+            model.group.entry_map = dict(reversed(model.group.entry_map.items()))
+        model.load(model.save([1]), [4])
+    return "loaded"
+
+
+def test_ranks_may_list_a_transfers_pools_in_different_orders():
+    assert ranks.run(other_order_in_rank, 2) == ["loaded"] * 2
+
+
 def lost_save_in_rank(rank, fate, report):
     """The second rank's part of a write-back never arrives."""
 

@@ -54,7 +54,8 @@ class Lockstep:
 
 def _digest(direction: str, pages: dict[str, list[Any]]) -> int:
     digest = zlib.crc32(direction.encode())
-    for pool, lists in pages.items():
+    # The tree's Rust core may list a transfer's pools in another order on each rank.
+    for pool, lists in sorted(pages.items()):
         for indices in lists:
             digest = zlib.crc32(np.ascontiguousarray(indices), zlib.crc32(f"{pool} {len(indices)}".encode(), digest))
     return digest
