@@ -15,7 +15,10 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
-from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import attach_hybrid_pool_to_unified_cache
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import (
+    attach_hybrid_pool_to_unified_cache,
+    build_hicache_draft_sidecars,
+)
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_context
@@ -33,18 +36,42 @@ def _params(cache, page, requests=None, has_window=False, **options):
     return CacheInitParams(False, requests, allocator, page, **options)
 
 
-def indexed(drafts=0):
+def indexed(drafts=0, dtype=BF16, width=576, layers=8):
     """MLA with an indexer, as DeepSeek-V3.2 and GLM-5."""
 
     def cache(layers):
-        return memory_pool.DSATokenToKVPool(PAGES * 64, 64, 512, BF16, 64, layers, DEVICE, 128, False, 576)
+        return memory_pool.DSATokenToKVPool(PAGES * 64, 64, 512, dtype, 64, layers, DEVICE, 128, False, width)
 
-    return _params(cache(8), 64, mtp_draft_device_pools=tuple(cache(1) for _ in range(drafts))), ()
+    return _params(cache(layers), 64, mtp_draft_device_pools=tuple(cache(1) for _ in range(drafts))), ()
+
+
+def dense(dtype=BF16, **options):
+    cache = memory_pool.MHATokenToKVPool(PAGES * 16, 16, dtype, 2, 64, 4, DEVICE, False, **options)
+    return _params(cache, 16), ()
 
 
 def windowed():
     cache = SWAKVPool(PAGES * 16, PAGES * 16, 16, BF16, 2, 64, [0, 1, 3], [2, 4], DEVICE)
     return _params(cache, 16, has_window=True), (ComponentType.SWA,)
+
+
+def windowed_with_draft():
+    """The draft has only a window, which it addresses as the model does its full layers."""
+    params, components = windowed()
+    draft = SWAKVPool(PAGES * 16, PAGES * 16, 16, BF16, 4, 64, [0], [], DEVICE)
+    draft.swa_uses_full_indices, params.mtp_draft_device_pools = True, (draft,)
+    return params, components
+
+
+def with_separate_draft(params, components):
+    """Another model, whose pools SGLang builds once the tree stands."""
+    page = params.page_size
+    if ComponentType.SWA in components:
+        draft = SWAKVPool(PAGES * page, PAGES * page, page, BF16, 2, 64, [0, 1], [2], DEVICE)
+    else:
+        draft = memory_pool.MHATokenToKVPool(PAGES * page, page, BF16, 4, 64, 2, DEVICE, False)
+    params.sidecar_draft_device_pools = (draft,)
+    return params, components
 
 
 def recurrent(**mla):
@@ -89,6 +116,7 @@ MODELS = {
     "indexed": indexed,
     "indexed with drafts": lambda: indexed(drafts=2),
     "windowed": windowed,
+    "windowed with a draft": windowed_with_draft,
     "recurrent": recurrent,
     "recurrent with MLA": lambda: recurrent(use_mla=True, kv_lora_rank=96, qk_rope_head_dim=32),
     "DeepSeek-V4": deepseek_v4,
@@ -122,16 +150,23 @@ def cache_memory(params):
         elif type(value).__module__.startswith("sglang.srt.mem_cache") and hasattr(value, "__dict__"):
             search(vars(value))
 
-    search((params.token_to_kv_pool_allocator.get_kvcache(), *params.mtp_draft_device_pools))
+    search(
+        (
+            params.token_to_kv_pool_allocator.get_kvcache(),
+            params.mtp_draft_device_pools,
+            params.sidecar_draft_device_pools,
+        )
+    )
     return list(found.values())
 
 
 class Model:
     """It gives the controller the work that SGLang's prefix tree would."""
 
-    def __init__(self, name, group=None):
-        self.params, components = MODELS[name]()
-        self.params.tp_cache_group = group
+    def __init__(self, name, group=None, stages=None):
+        """`name` is one of the `MODELS`, or such a function. The groups are of its ranks, and of its pipeline's."""
+        self.params, components = MODELS.get(name, name)()
+        self.params.tp_cache_group, self.params.pp_cache_group = group, stages
         self.memory = cache_memory(self.params)
         for memory in self.memory:
             memory.copy_(torch.randint(256, memory.shape, dtype=torch.uint8))
@@ -141,6 +176,14 @@ class Model:
         self.sources = {
             call.args[0].pool_name: call.args[0].indices_from_pool for call in tree.register_sidecar_pool.call_args_list
         }
+        if drafts := self.params.sidecar_draft_device_pools:
+            tree.req_to_token_pool = self.params.req_to_token_pool
+            tree.token_to_kv_pool_allocator = self.params.token_to_kv_pool_allocator
+            for spec, entry in zip(
+                *build_hicache_draft_sidecars(draft_device_pools=drafts, tree_cache=tree), strict=True
+            ):
+                self.controller.register_host_pool_entry(entry)
+                self.sources[spec.pool_name] = spec.indices_from_pool
 
     def _work(self, pages, saved=None):
         """The main pool's tokens in these pages, and the other pools' transfers. They use the next pages."""
@@ -176,6 +219,11 @@ class Model:
         """Those that hold rows."""
         return [entry.host_pool for entry in self.group.entries if entry.host_pool.size_per_token]
 
+    def host_bytes(self):
+        """What those take, be it SGLang's memory or Longshore's."""
+        lanes = (lane for pool in self.pools() for lane in pool.longshore_carrier.lanes)
+        return sum(lane.loads.nbytes for lane in lanes)
+
     def host_memory(self):
         buffers = (
             getattr(pool, "get_hybrid_pool_buffer", lambda pool=pool: [pool.kv_buffer])() for pool in self.pools()
@@ -188,13 +236,13 @@ def _indices(pages, page):
 
 
 @contextlib.contextmanager
-def model(name, layout="page_first", is_ours=True, group=None):
+def model(name, layout="page_first", is_ours=True, group=None, stages=None, **arguments):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(serving(layout))
+        stack.enter_context(serving(layout, **arguments))
         if not is_ours:
             stack.enter_context(rig.without_longshore())
             stack.enter_context(sglang_kernels.on_the_cpu())
         torch.manual_seed(1)
-        made = Model(name, group)
+        made = Model(name, group, stages)
         stack.callback(made.group.destroy)
         yield made

@@ -27,6 +27,8 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache  # noqa: 
 from longshore import kv  # noqa: E402
 
 SHARED = "LONGSHORE_SGLANG_SHARED"
+# SGLang's default, in Rust, runs only on the torch that it was built with.
+TREE_CORE = os.environ.get("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python")
 PAGE = 64
 PROMPT_TOKENS = 2 * PAGE
 
@@ -155,10 +157,10 @@ class _Late:
 class Server:
     """One rank of a model with MLA and an indexer. A prompt is a number, which decides its tokens and their rows."""
 
-    def __init__(self, link=None):
-        params, _ = models.indexed()
+    def __init__(self, link=None, **model):
+        params, _ = models.indexed(**model)
         params.tp_cache_group = torch.distributed.group.WORLD
-        params.tree_slots, params.tree_core_backend = (TreeSlot(component="FULL", family=TREE_TOKEN),), "python"
+        params.tree_slots, params.tree_core_backend = (TreeSlot(component="FULL", family=TREE_TOKEN),), TREE_CORE
         self.tree, self._allocator, self._link = UnifiedRadixCache(params), params.token_to_kv_pool_allocator, link
         self.tree.init_hicache(None, params)
         cache = self._allocator.get_kvcache()
@@ -195,7 +197,7 @@ class Server:
             self.tree.check_hicache_events()
 
     def hit(self, prompt):
-        """Whether the host has it. If so it is loaded, and every byte of it must be right."""
+        """Whether the host has it. If so it is loaded, and every buffer must be right."""
         match = self.tree.match_prefix(MatchPrefixParams(key=self._key(prompt)))
         if match.host_hit_length < PROMPT_TOKENS:
             return False
@@ -204,5 +206,8 @@ class Server:
         self.settle()
         pages = self.tree.path_device_indices(match.best_match_node)[::PAGE] // PAGE
         for number, (layer, rows) in enumerate(zip(self._pages, self._rows(prompt), strict=True)):
-            assert torch.equal(layer[pages], rows), f"buffer {number} of prompt {prompt} is wrong"
+            assert self._is_right(number, layer[pages], rows), f"buffer {number} of prompt {prompt} is wrong"
         return True
+
+    def _is_right(self, number, loaded, computed):
+        return torch.equal(loaded, computed)

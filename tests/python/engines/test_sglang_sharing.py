@@ -60,7 +60,7 @@ def test_three_ranks_keep_three_times_the_tokens_in_the_same_memory_and_share_th
     own, shared, segments = zip(*ranks.run(capacity_in_rank, 3, sizing), strict=True)
     own_tokens, own_memory, _ = zip(*own, strict=True)
     tokens, private_memory, saved = zip(*shared, strict=True)
-    assert own_tokens == (2048,) * 3 and tokens == (3 * 2048,) * 3
+    assert own_tokens == (2048,) * 3 and tokens == (3 * OWN_TOKENS // PROMPT_TOKENS * PROMPT_TOKENS,) * 3
     assert segments[0] == segments[1] == segments[2] and not any(private_memory)
     assert 3 * 2048 * TOKEN_BYTES <= sum(segments[0].values()) <= sum(own_memory) + len(segments[0]) * (2 << 20)
     assert saved == tuple(PROMPT_TOKENS * TOKEN_BYTES * layers / 8 for layers in (2, 3, 3))
@@ -72,7 +72,8 @@ def chat_in_rank(rank, policy, is_fenced):
         server = Server(SlowLink() if rank == 1 else None)
         if is_fenced:  # As under SGLang's overlap scheduler, where not even this rank waits for its write-back.
             controller = server.tree.cache_controller
-            controller.write_fence_stream = controller.load_fence_stream = torch.get_device_module().current_stream()
+            stream = torch.get_device_module(rig.DEVICE).current_stream()
+            controller.write_fence_stream = controller.load_fence_stream = stream
             assert server.tree._can_fence_write_back_on_streams()
         choices, old_hits = random.Random(0), []
         for prompt in range(8):
@@ -130,15 +131,50 @@ def round_trip_in_rank(rank, name, is_packed):
 @pytest.mark.parametrize(
     ("name", "is_packed", "pages"),
     [
-        ("indexed with drafts", False, [97, 97]),
-        ("indexed", True, [97, 97]),
+        ("indexed with drafts", False, [99, 99]),
+        ("indexed", True, [99, 99]),
         ("DeepSeek-V4", False, [96] * 6),
-        ("recurrent with MLA", False, [97, 33]),
+        ("recurrent with MLA", False, [99, 33]),
     ],
 )
 def test_a_models_pools_bring_back_what_private_ones_do_and_only_replicated_ones_grow(name, is_packed, pages):
     for is_equal, own_pages, shared_pages in ranks.run(round_trip_in_rank, 3, name, is_packed):
         assert is_equal and max(own_pages) <= 33 and shared_pages == pages
+
+
+def drafted_in_rank(rank):
+    """With just the budget that SGLang's own pools need."""
+
+    def model():
+        return models.Model(lambda: models.with_separate_draft(*models.indexed()), torch.distributed.group.WORLD)
+
+    with models.serving(), mock.patch.dict(os.environ, {SHARED: "0"}):
+        own_bytes = model().host_bytes()
+    with models.serving(), rig.base.host_memory_budget_scope(own_bytes):
+        shared = model()
+    return own_bytes, shared.group.size, shared.host_bytes(), shared.group.get_pool("draft").kv_buffer.nbytes
+
+
+def test_a_separate_drafts_pools_are_paid_for_from_the_same_memory():
+    own_bytes, tokens, seen_bytes, draft_bytes = ranks.run(drafted_in_rank, 3)[0]
+    assert 0.97 * 3 * own_bytes < seen_bytes + 2 * draft_bytes <= 3 * own_bytes and tokens > 2 * OWN_TOKENS
+
+
+def stage_in_rank(rank):
+    """Two pipeline stages, of three ranks and of two."""
+    groups = [torch.distributed.new_group(members) for members in ([0, 1, 2], [3, 4], [0, 3], [1, 4])]
+    stages = groups[2 + rank % 3] if rank != 2 else None
+    with models.model("indexed", group=groups[rank // 3], stages=stages) as model:
+        latents = model.params.token_to_kv_pool_allocator.get_kvcache().kv_buffer
+        for layer in latents:
+            layer[PAGE : 2 * PAGE] = 1 + rank // 3
+        model.load(model.save([1]), [2])
+        values = torch.stack(latents)[:, 2 * PAGE : 3 * PAGE].unique().tolist()
+        return model.group.size, values
+
+
+def test_each_pipeline_stage_has_a_copy_of_its_own_and_all_have_as_many_tokens():
+    assert ranks.run(stage_in_rank, 5) == [(2 * OWN_TOKENS, [1])] * 3 + [(2 * OWN_TOKENS, [2])] * 2
 
 
 def other_order_in_rank(rank):
@@ -221,7 +257,7 @@ def machines_in_rank(rank, machines):
 
 def test_each_machine_has_a_whole_copy_and_all_grow_by_the_fewest_ranks():
     tokens, sizes, segments = zip(*ranks.run(machines_in_rank, 5, "aabab"), strict=True)
-    assert tokens == (PROMPT_TOKENS,) * 5 and sizes == (2 * 2048 + PAGE,) * 5
+    assert tokens == (PROMPT_TOKENS,) * 5 and sizes == (2 * OWN_TOKENS,) * 5
     assert segments[0] == segments[1] == segments[3] and segments[2] == segments[4] and not segments[0] & segments[2]
 
 
@@ -267,13 +303,14 @@ def test_a_model_with_heads_is_refused_and_so_is_all_that_would_pass_the_ranks_o
     assert ranks.run(refusals_in_rank, 2) == ["refused"] * 2
 
 
-def other_size_in_rank(rank):
-    with models.serving(hicache_ratio=2.0 + rank):
-        return Server() and "started"
+def other_size_in_rank(rank, name):
+    with models.model(name, group=torch.distributed.group.WORLD, hicache_ratio=2.0 + rank) as model:
+        return model.group.size
 
 
-def test_ranks_with_pools_of_different_sizes_do_not_start():
-    failures = ranks.outcomes(other_size_in_rank, 2)
+def test_ranks_with_different_budgets_settle_on_the_smaller_or_do_not_start():
+    assert ranks.run(other_size_in_rank, 2, "indexed") == [2 * OWN_TOKENS] * 2
+    failures = ranks.outcomes(other_size_in_rank, 2, "DeepSeek-V4")
     assert all(isinstance(failure, ranks.Failure) for failure in failures)
     assert any("ValueError" in failure and "slots" in failure.splitlines()[-1] for failure in failures)
 
@@ -319,12 +356,12 @@ def test_the_launcher_refuses_storage_and_chosen_memory_but_nothing_that_works(s
         rig.launch(enable_hierarchical_cache=True)
 
 
-@pytest.mark.parametrize("change", ["storage_rank_replicated", "host_to_device_ratio", "an_unknown_mode"])
+@pytest.mark.parametrize("change", ["storage_rank_replicated", "layer_shard_enabled", "an_unknown_mode"])
 def test_the_launcher_refuses_an_sglang_that_is_not_as_sharing_assumes(change, shared, monkeypatch):
     if change == "storage_rank_replicated":
         monkeypatch.setattr(MLAKVView, change, False)
-    elif change == "host_to_device_ratio":
-        monkeypatch.setattr(rig.mla.MLATokenToKVPoolHost, "__init__", lambda self, buffer_info, host_size: None)
+    elif change == "layer_shard_enabled":
+        monkeypatch.setattr(rig.mla.MLATokenToKVPoolHost, "__init__", lambda self, buffer_info, dcp_size: None)
     else:
         monkeypatch.setitem(_sglang.UNSHARED_MODES, ("parallel", change), 1)
     with pytest.raises(ValueError, match=f"{SHARED} cannot be used with this SGLang: .*{change}"):

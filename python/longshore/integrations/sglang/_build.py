@@ -11,6 +11,7 @@ import torch
 
 from longshore import pinned_zeros
 from longshore.integrations.sglang import _sglang
+from longshore.integrations.sglang._codec import Coding
 
 # Where SGLang's saves go through staging memory, it keeps them on one stream. Ours share such memory too.
 STAGED_LAYOUTS = ("page_first", "page_unified")
@@ -27,6 +28,9 @@ class Build:
     """False if the slots will lie in memory that the pool knows nothing of."""
     payers: int = 1
     """The ranks whose budgets pay for that memory together."""
+    coding: Coding | None = None
+    coded_bytes: int | None = None
+    """The most that a coded pool takes, once its size is settled."""
     agreed_size: int | None = None
     """What the pipeline's stages have settled on."""
     is_altered: bool = False
@@ -64,9 +68,11 @@ def agree_on_size(original: Callable[..., int], *args: Any, **kwargs: Any) -> in
 
 
 def book_memory(original: Callable[..., Any], mapping_lengths: Iterable[int] = (), *args: Any, **kwargs: Any) -> Any:
-    """SGLang has divided the machine's memory by its ranks."""
-    payers = build.payers if (build := under_way.get()) else 1
-    return original([-(-length // payers) for length in mapping_lengths], *args, **kwargs)
+    """SGLang has divided the machine's memory by its ranks, and counts plain rows."""
+    if build := under_way.get():
+        lengths = mapping_lengths if build.coded_bytes is None else [build.coded_bytes]
+        mapping_lengths = [-(-length // build.payers) for length in lengths]
+    return original(mapping_lengths, *args, **kwargs)
 
 
 def allocate(

@@ -6,6 +6,7 @@ from typing import Any
 
 from longshore.integrations.sglang import (
     _build,
+    _growth,
     _indices,
     _metrics,
     _own_bytes,
@@ -29,7 +30,9 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "compile_staged_kernel": _build.compile_staged_kernel,
     "take_staging": _build.take_staging,
     "prepare_staging": _build.prepare_staging,
-    "assemble_pools": _sharing.assemble_pools,
+    "assemble_pools": _growth.assemble_pools,
+    "build_kv_pool": _growth.build_kv_pool,
+    "size_pool": _growth.size_pool,
     "count_v4_pages": _sharing.count_v4_pages,
     "attach_pools": _sidecars.attach_pools,
     "attach_storage": _own_bytes.attach_storage,

@@ -8,7 +8,7 @@ from longshore.integrations.sglang._tally import open_tallies
 
 _COUNTERS = {
     "longshore:transfer_bytes_total": "Bytes of the rows that Longshore has saved to this rank's host pools or loaded.",
-    "longshore:link_bytes_total": "Bytes that crossed the link for those rows, which packing makes fewer.",
+    "longshore:link_bytes_total": "Bytes that crossed the link for those rows, which packing or a codec makes fewer.",
 }
 
 

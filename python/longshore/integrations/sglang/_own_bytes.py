@@ -1,4 +1,4 @@
-"""A packed, page-major or shared pool's bytes are not SGLang's, so it can serve only where nothing else reads them."""
+"""A packed, coded, page-major or shared pool's bytes are not SGLang's, so it serves only where no one reads them."""
 
 import logging
 from collections import defaultdict
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from longshore import kv
-from longshore.integrations.sglang import _sglang, _sharing
+from longshore.integrations.sglang import _codec, _growth, _sglang, _sharing
 from longshore.integrations.sglang._lane import Lane, cache_layers
 from longshore.integrations.sglang._rows import Pair, Rows
-from longshore.integrations.sglang._settings import LAYOUT, PACKED, SHARED, choice, switch
+from longshore.integrations.sglang._settings import CODEC, LAYOUT, PACKED, SHARED, choice, codec, switch
 
 _log = logging.getLogger(__package__)
 
@@ -28,10 +28,16 @@ class Plan(NamedTuple):
     """If not, we lay our bytes out in SGLang's buffers, because the operator has chosen their kind of memory."""
     is_pinned: bool
     share: _sharing.Share | None
+    coding: _codec.Coding | None = None
+
+    @property
+    def code(self) -> str | None:
+        """What its bytes are, if they are not rows."""
+        return self.coding.codec if self.coding else "packed" if self.is_packed else None
 
     @property
     def name(self) -> str:
-        return ("packed" if self.is_packed else "page_major") + (", shared" if self.share else "")
+        return (self.code or "page_major") + (", shared" if self.share else "")
 
     def lane(self, rows: Rows, slots: int, page: int, block_quota: int | None) -> Lane:
         """It has one quota for both directions."""
@@ -40,11 +46,13 @@ class Plan(NamedTuple):
             pool = kv.HostPool.over(layers, _page_major(rows, slots, page), block_quota=block_quota)
         else:
             layout: Any = "page_major" if self.is_page_major else "page_first"
-            pool = kv.HostPool(
-                layers, slots, page, layout, block_quota, self.is_packed, self.share.name if self.share else None
+            name = self.share.name if self.share else None
+            coded: Any = {"codec": self.coding.codec, "fields": self.coding.fields} if self.coding else {}
+            pool = kv.HostPool(layers, slots, page, layout, block_quota, self.is_packed, name, **coded)
+        if self.is_pinned and self.code:
+            _log.warning(
+                "Longshore does not mlock a %s pool, as SGLang does its own. It is pinned all the same.", self.code
             )
-        if self.is_pinned and self.is_packed:
-            _log.warning("Longshore does not mlock a packed pool, as SGLang does its own. It is pinned all the same.")
         elif self.is_pinned and self.has_own_memory:
             # The storage of the first view reaches to the end of the pool's memory.
             first = min((view for layer in pool.host_layers for view in layer), key=torch.Tensor.data_ptr)
@@ -82,12 +90,14 @@ def plan(cls: type, arguments: Mapping[str, Any], share: _sharing.Share | None) 
         _sglang.server_argument("memory", "hicache_storage_backend"),
         _sglang.server_argument("disagg", "disaggregation_decode_host_receive_threshold"),
     )
+    if coding := _coding(cls, arguments):
+        return Plan(False, True, True, arguments["pin_memory"], share, coding)
     if _sglang.KINDS[cls].name not in ("mha", "mla"):
         return Plan(False, True, True, arguments["pin_memory"], share) if share else None
     dtype = arguments["buffer_info"].dtype
     is_packed = switch(PACKED) and dtype == torch.bfloat16
     if is_packed:
-        _refuse_chosen_memory()
+        _refuse_chosen_memory(PACKED, "packed")
     elif switch(PACKED):
         _log.warning("Longshore leaves a pool of %s plain, though %s is set: only bfloat16 packs", dtype, PACKED)
     # Ranks share out a save by layers, which only this layout keeps in long runs.
@@ -95,6 +105,28 @@ def plan(cls: type, arguments: Mapping[str, Any], share: _sharing.Share | None) 
     if not (is_packed or is_page_major):
         return None
     return Plan(is_packed, is_page_major, not _sglang.memory_choice(), arguments["pin_memory"], share)
+
+
+def _coding(cls: type, arguments: Mapping[str, Any]) -> _codec.Coding | None:
+    if (name := codec()) is None:
+        return None
+    _check_codec(name)
+    found = _codec.coding(name, _sglang.KINDS[cls].name, arguments, _growth.leading_caches())
+    label = arguments.get("pool_label") or arguments.get("pool_name")
+    pool = f"{cls.__name__} ({label})" if label else cls.__name__
+    if isinstance(found, str):
+        _log.warning("Longshore leaves %s plain, though %s is set: %s", pool, CODEC, found)
+        return None
+    if name.startswith("lossy"):
+        _log.warning("Longshore keeps %s in %s, WHICH LOSES PRECISION: a host hit changes the outputs", pool, name)
+    return found
+
+
+def _check_codec(name: str) -> None:
+    _codec.check(name)
+    if switch(PACKED):
+        raise ValueError(f"{CODEC} cannot be used with {PACKED}: a pool is kept in one way or the other")
+    _refuse_chosen_memory(CODEC, "coded")
 
 
 def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
@@ -108,8 +140,10 @@ def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
     )
     if has_host_pools and _setting():
         _refuse_readers(given.hicache_storage_backend, given.disaggregation_decode_host_receive_threshold)
+        if name := codec():
+            _check_codec(name)
         if switch(PACKED) and given.kv_cache_dtype in ("auto", "bf16", "bfloat16"):
-            _refuse_chosen_memory()
+            _refuse_chosen_memory(PACKED, "packed")
         if switch(SHARED):
             _sharing.check(lambda _, name: getattr(given, name))
     return original(server_args)
@@ -127,7 +161,7 @@ def forbid_reading(pool: Any) -> None:
 
 def _setting() -> str | None:
     """The variable that asks for bytes of our own, if one does."""
-    asked = {SHARED: switch(SHARED), LAYOUT: _is_page_major(), PACKED: switch(PACKED)}
+    asked = {CODEC: bool(codec()), SHARED: switch(SHARED), LAYOUT: _is_page_major(), PACKED: switch(PACKED)}
     return next(filter(asked.get, asked), None)
 
 
@@ -146,6 +180,6 @@ def _refuse(reader: str) -> NoReturn:
     raise ValueError(f"{_setting()} cannot be used with {reader}, which needs the host pool's bytes in SGLang's layout")
 
 
-def _refuse_chosen_memory() -> None:
+def _refuse_chosen_memory(setting: str, pool: str) -> None:
     if chosen := _sglang.memory_choice():
-        raise ValueError(f"{PACKED} cannot be used with {chosen}: a packed pool allocates its own memory")
+        raise ValueError(f"{setting} cannot be used with {chosen}: a {pool} pool allocates its own memory")

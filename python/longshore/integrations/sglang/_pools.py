@@ -52,7 +52,7 @@ def _build_ours(original: Callable[..., None], pool: Any, call: inspect.BoundArg
     share = _sharing.claim(pool, call.arguments)
     own, load_quota = _own_bytes.plan(type(pool), call.arguments, share), _sglang.load_block_quota()
     build = Build(pool, cache_device(type(pool), call.arguments), has_memory=not (own and own.has_own_memory))
-    build.payers = share.growth if share else 1
+    build.payers, build.coding = share.growth if share else 1, own.coding if own else None
     context, is_built, pin_memory = copy_context(), False, call.arguments["pin_memory"]
     try:
         call.arguments["pin_memory"] = pin_memory and build.has_memory
@@ -62,8 +62,8 @@ def _build_ours(original: Callable[..., None], pool: Any, call: inspect.BoundArg
         _take_over(pool, build, own, load_quota)
         return
     except Exception as cause:
-        # The other ranks count on a shared pool.
-        if share or isinstance(cause, MemoryError) or not (is_built or build.is_altered):
+        # The other ranks count on a shared pool, and on the size of a coded one.
+        if share or build.coding or isinstance(cause, MemoryError) or not (is_built or build.is_altered):
             raise
         reason = repr(cause)
     _check_settings()

@@ -3,6 +3,7 @@
 import os
 
 PACKED, LAYOUT, SHARED = "LONGSHORE_SGLANG_PACKED", "LONGSHORE_SGLANG_LAYOUT", "LONGSHORE_SGLANG_SHARED"
+CODEC = "LONGSHORE_SGLANG_CODEC"
 
 
 def choice(name: str, default: str, other: str) -> str:
@@ -14,3 +15,7 @@ def choice(name: str, default: str, other: str) -> str:
 
 def switch(name: str) -> bool:
     return choice(name, "0", "1") == "1"
+
+
+def codec() -> str | None:
+    return os.environ.get(CODEC) or None

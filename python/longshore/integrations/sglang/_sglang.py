@@ -10,7 +10,7 @@ import sglang
 from sglang.kernels.ops.kvcache.hicache import hicache_block_quota_from_env
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache import memory_pool_host
+from sglang.srt.mem_cache import device_pool_info, memory_pool_host
 from sglang.srt.mem_cache.pool_host import base, common, dsa, mamba, mha, mha_mxfp8, minimax_m3_nvfp4, mla, qsa, unified
 from sglang.srt.mem_cache.storage.mmap.mmap_allocator import HUGEPAGE_MODE_OFF, hugepage_mode, hugepage_size_requested
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -24,6 +24,8 @@ Event: Any = get_device_module().Event
 HostPool: Any = base.HostKVCache
 PoolWithNoRows: Any = memory_pool_host.LogicalHostPool
 AllocatorOnly: Any = mla.MLAHostAllocation
+IndexerInfo: Any = device_pool_info.IndexKeyBufferInfo
+LatentInfo: Any = device_pool_info.MLABufferInfo
 
 
 class Kind(NamedTuple):
@@ -151,6 +153,11 @@ TARGETS: dict[str, tuple[list[str], str | None]] = {
         [f"{_ASSEMBLER}.attach_hybrid_pool_to_unified_cache"],
         "cache params server_args load_cache_event storage_backend storage_extra_config storage_prefetch_threshold",
     ),
+    "build_kv_pool": (
+        [f"{_ASSEMBLER}.build_kv_host_pool"],
+        "kv_pool page_size host_size mtp_draft_device_pools pool_label",
+    ),
+    "size_pool": ([f"{_POOLS}.base.HostKVCache._allocate_host_buffer"], "self"),
     "count_v4_pages": ([f"{_ASSEMBLER}._deepseek_v4_num_host_pages"], None),
     "attach_pools": ([f"{_ASSEMBLER}._apply_stack_result"], "cache kvcache params result"),
     "attach_storage": ([f"{_CONTROLLERS}.HiCacheController.attach_storage_backend"], None),
@@ -219,12 +226,27 @@ UNSHARED_MODES: dict[tuple[str, str], Any] = {
     ("memory", "enable_hisparse"): False,
 }
 
-# What only sharing reads.
-_SHARING_MEMBERS = {
-    f"{_CACHE}.cache_init_params.CacheInitParams": "tp_cache_group",
-    f"{_ARGUMENTS}.fields.device.Device": "watchdog_timeout",
+# What is read only to let a pool grow, only to share it, and only to code it.
+_GROWTH_MEMBERS = {
+    f"{_CACHE}.cache_init_params.CacheInitParams": "tp_cache_group attn_cp_cache_group pp_cache_group"
+    " token_to_kv_pool_allocator mtp_draft_device_pools sidecar_draft_device_pools",
+    f"{_POOLS}.base.HostKVCache": "page_num size_per_token dcp_size pool_label",
+    f"{_CACHE}.memory_pool.KVCache": "dtype follows_target_swa_ids get_device_pool_infos",
+    f"{_CACHE}.memory_pool.HybridLinearKVPool": "full_kv_pool",
+    f"{_CACHE}.memory_pool.MiniMaxSparseKVPool": "index_k_pool",
+    f"{_CACHE}.swa_memory_pool.SWAKVPool": "full_kv_pool swa_kv_pool swa_uses_full_indices",
+    f"{_INFOS}.IndexKeyBufferInfo": "key_layout page_bytes page_size",
+    f"{_INFOS}.MHABufferInfo": "head_num head_dim v_head_dim scales",
+    f"{_INFOS}.MLABufferInfo": "kv_cache_dim",
 }
-_SHARING_MLA_PARAMETERS = "host_to_device_ratio host_size dcp_size layer_shard_enabled"
+_SHARING_MEMBERS = {f"{_ARGUMENTS}.fields.device.Device": "watchdog_timeout"}
+_SHARING_MLA_PARAMETERS = "dcp_size layer_shard_enabled"
+_CODEC_MEMBERS = {
+    f"{_INFOS}.KVBuffers": "v",
+    f"{_INFOS}.MLABufferInfo": "kv_lora_rank qk_rope_head_dim packed_fp8",
+    f"{_ARGUMENTS}.fields.parallel.Parallel": "enable_kv_cache_sharding",
+}
+_CODEC_PARAMETERS = "page_size draft_buffer_infos"
 
 
 def misfits() -> Iterator[str]:
@@ -232,8 +254,7 @@ def misfits() -> Iterator[str]:
     for targets, parameters in TARGETS.values():
         for target in targets:
             yield from _other_parameters(target, pkgutil.resolve_name(target), parameters)
-    for owner, names in MEMBERS.items():
-        yield from _missing(pkgutil.resolve_name(owner), names)
+    yield from _missing_members(MEMBERS)
     if (fields := " ".join(pkgutil.resolve_name(_TRANSFER)._fields)) != _TRANSFER_FIELDS:
         yield f"L2Transfer has the fields ({fields}), not ({_TRANSFER_FIELDS})"
 
@@ -256,11 +277,23 @@ def sharing_misfits() -> Iterator[str]:
     """What keeps ranks from sharing their pools."""
     for namespace, name in UNSHARED_MODES:
         yield from _missing(pkgutil.resolve_name(f"{_ARGUMENTS}.fields.{namespace}.{namespace.title()}"), name)
-    for owner, names in _SHARING_MEMBERS.items():
-        yield from _missing(pkgutil.resolve_name(owner), names)
+    yield from _missing_members(_GROWTH_MEMBERS, _SHARING_MEMBERS)
     yield from _not_taken(mla.MLATokenToKVPoolHost, _SHARING_MLA_PARAMETERS)
     if getattr(pkgutil.resolve_name(f"{_CACHE}.kv.memory.views.MLAKVView"), "storage_rank_replicated", 0) is not True:
         yield "MLAKVView is not storage_rank_replicated, so ranks may hold different caches"
+
+
+def codec_misfits() -> Iterator[str]:
+    """What keeps pools from being coded."""
+    yield from _missing_members(_GROWTH_MEMBERS, _CODEC_MEMBERS)
+    for cls in (mha.MHATokenToKVPoolHost, mla.MLATokenToKVPoolHost):
+        yield from _not_taken(cls, _CODEC_PARAMETERS)
+
+
+def _missing_members(*tables: dict[str, str]) -> Iterator[str]:
+    for table in tables:
+        for owner, names in table.items():
+            yield from _missing(pkgutil.resolve_name(owner), names)
 
 
 def _not_taken(cls: Any, parameters: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""One host copy for all tensor-parallel ranks: which pools have it, how far they grow, and where it is refused."""
+"""One host copy for all tensor-parallel ranks: which pools have it, whose memory it takes, and where it is refused."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -89,23 +89,20 @@ def _finish(assembly: _Assembly) -> None:
     if not sizes:
         _refuse("this model", "it has no MLA cache that Longshore carries, and its ranks hold different heads")
     _log.info(
-        "Longshore keeps one host copy for ranks %s, with %d times the tokens",
+        "Longshore keeps one host copy for ranks %s, in the memory of %d",
         ", ".join(map(str, ranks.here)),
         assembly.growth,
     )
 
 
-def claim(pool: Any, arguments: dict[str, Any]) -> Share | None:
-    """None if a pool stays this rank's own. Otherwise the `arguments` of its `__init__` grow."""
+def claim(pool: Any, arguments: Mapping[str, Any]) -> Share | None:
+    """None if a pool stays this rank's own. The `arguments` are those of its `__init__`."""
     assembly, kind = _under_way.get(), _sglang.KINDS[type(pool)].name
     # An indexer has its cache's size, and follows it in this too.
     if assembly is None or not (kind in ("mla", "v4_paged", "v4_state") or (kind == "dsa" and assembly.pools)):
         return None
-    if kind == "mla":
-        if arguments["dcp_size"] > 1 or arguments["layer_shard_enabled"]:
-            _refuse("a cache that is sharded by token or by layer", "the ranks hold different data")
-        arguments["host_to_device_ratio"] *= assembly.growth
-        arguments["host_size"] *= assembly.growth
+    if kind == "mla" and (arguments["dcp_size"] > 1 or arguments["layer_shard_enabled"]):
+        _refuse("a cache that is sharded by token or by layer", "the ranks hold different data")
     assembly.pools.append(pool)
     return Share(f"{assembly.lockstep.ranks.name}-{len(assembly.pools)}", assembly.lockstep, assembly.growth)
 
