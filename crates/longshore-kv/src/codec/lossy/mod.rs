@@ -5,6 +5,7 @@
 
 mod cpu;
 mod gpu;
+mod hadamard;
 mod spans;
 mod tile;
 

@@ -5,6 +5,7 @@ use longshore_runtime::internal::racy;
 
 use super::tile::Tile;
 use super::{PART_BYTES, Packed, Part, TILE_BYTES};
+use crate::codec::vectorised;
 use crate::describe::{Sides, Strand};
 
 /// Where one tile lies, raw and packed.
@@ -33,14 +34,23 @@ pub(super) unsafe fn move_row(coder: &Packed, strand: &Strand, slots: Sides<u64>
             overflow: of(parts.overflow, PART_BYTES.overflow),
         }
     };
-    // SAFETY: the values lie in the row, and the parts lie in the pool.
-    let is_wide =
-        |column: u64| unsafe { if coder.packs { pack(addresses(column)) } else { unpack(addresses(column)) } };
-    (0..strand.columns).map(is_wide).map(u64::from).sum()
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut wide_tiles = 0;
+            for column in 0..strand.columns {
+                let at = addresses(column);
+                // SAFETY: the values lie in the row, and the parts lie in the pool.
+                wide_tiles += u64::from(unsafe { if coder.packs { pack(at) } else { unpack(at) } });
+            }
+            wide_tiles
+        },
+    )
 }
 
 /// # Safety
 /// Each address is valid for what lies there.
+#[inline(always)]
 unsafe fn pack(at: Addresses) -> bool {
     // SAFETY: the caller vouches for the addresses.
     unsafe {
@@ -57,6 +67,7 @@ unsafe fn pack(at: Addresses) -> bool {
 
 /// # Safety
 /// As [`pack`].
+#[inline(always)]
 unsafe fn unpack(at: Addresses) -> bool {
     // SAFETY: the caller vouches for the addresses, none of which depends on what the pool holds.
     unsafe {

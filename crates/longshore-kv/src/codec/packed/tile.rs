@@ -1,16 +1,16 @@
 //! One tile of bf16, packed and unpacked. `packing.cuh` does the same on a GPU.
 
-use std::array::from_fn;
-
 use bytemuck::Zeroable;
 
 /// Any floor above this marks a wide tile.
 const HIGHEST_FLOOR: u8 = 240;
 const WIDE: u8 = 255;
 
-// A tile's groups, and a group's values, are stored in the order that suits a GPU's lanes and shifts.
+/// A tile's groups are stored in the order that suits a GPU's lanes.
 const GROUP_ORDER: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
-const VALUE_ORDER: [usize; 8] = [0, 2, 1, 3, 4, 6, 5, 7];
+
+const EACH_BYTE: u32 = 0x0101_0101;
+const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
 
 /// 8 groups of 8 values.
 pub(super) type Values = [[u16; 8]; 8];
@@ -24,38 +24,76 @@ pub(super) struct Tile {
     pub overflow: [[u8; 4]; 8],
 }
 
+/// A byte for each of four values, in the order 0, 2, 1, 3, which shifts alone can reach.
+#[derive(Clone, Copy)]
+struct Four {
+    mantissas: u32,
+    exponents: u32,
+}
+
+#[inline(always)]
+fn blend(mask: u32, where_set: u32, where_clear: u32) -> u32 {
+    where_set & mask | where_clear & !mask
+}
+
+impl Four {
+    #[inline(always)]
+    fn split([first, second]: [u32; 2]) -> Self {
+        let (low, high) = (blend(0x007f_007f, first, first >> 8), blend(0x7f00_7f00, second << 8, second));
+        Self { mantissas: blend(0x00ff_00ff, low, high), exponents: blend(0x00ff_00ff, first >> 7, second << 1) }
+    }
+
+    #[inline(always)]
+    fn pairs(self) -> [u32; 2] {
+        let Self { mantissas, exponents } = self;
+        [
+            blend(0x7f80_7f80, exponents << 7, blend(0x00ff_00ff, mantissas, mantissas << 8)),
+            blend(0x7f80_7f80, exponents >> 1, blend(0x00ff_00ff, mantissas >> 8, mantissas)),
+        ]
+    }
+}
+
 impl Tile {
+    #[inline(always)]
     pub fn pack(values: &Values) -> Self {
-        let values = GROUP_ORDER.map(|group| VALUE_ORDER.map(|n| values[group][n]));
-        let exponents = values.map(|group| group.map(|value| (value >> 7) as u8));
-        let all = exponents.as_flattened();
-        let floor = all.iter().fold(0, |highest, &exponent| exponent.max(highest)).saturating_sub(15);
-        let is_wide = all.iter().any(|&exponent| exponent < floor);
-        let base = if is_wide { 0 } else { floor };
-        let two_to_a_byte = |nibble: &dyn Fn(u8) -> u8| {
-            exponents.map(|group| from_fn(|n| nibble(group[n]) | nibble(group[n + 4]) << 4))
-        };
-        Self {
-            mantissas: values.map(|group| group.map(|value| (value >> 8) as u8 & 0x80 | value as u8 & 0x7f)),
-            nibbles: two_to_a_byte(&|exponent| (exponent - base) & 15),
-            floor: if is_wide { WIDE } else { floor },
-            overflow: two_to_a_byte(&|exponent| exponent >> 4),
+        let (mut highest, mut lowest) = (0, u16::MAX);
+        for &value in values.as_flattened() {
+            (highest, lowest) = (highest.max(value & 0x7fff), lowest.min(value & 0x7fff));
         }
+        let floor = ((highest >> 7) as u8).saturating_sub(15);
+        let is_wide = lowest >> 7 < floor.into();
+        let base = if is_wide { 0 } else { u32::from(floor) * EACH_BYTE };
+
+        let mut tile = Self { floor: if is_wide { WIDE } else { floor }, ..Self::zeroed() };
+        for (n, group) in GROUP_ORDER.into_iter().enumerate() {
+            let [low, high]: [[u32; 2]; 2] = bytemuck::cast(values[group]);
+            let (low, high) = (Four::split(low), Four::split(high));
+            tile.mantissas[n] = bytemuck::cast([low.mantissas, high.mantissas]);
+            tile.nibbles[n] = blend(LOW_NIBBLES, low.exponents - base, (high.exponents - base) << 4).to_le_bytes();
+            tile.overflow[n] = blend(LOW_NIBBLES, low.exponents >> 4, high.exponents).to_le_bytes();
+        }
+        tile
     }
 
     pub fn is_wide(&self) -> bool {
         self.floor > HIGHEST_FLOOR
     }
 
+    #[inline(always)]
     pub fn unpack(&self) -> Values {
-        let value = |group: usize, n: usize| {
-            let nibble = |bytes: &[[u8; 4]; 8]| bytes[group][n % 4] >> (n / 4 * 4) & 15;
-            let base = if self.is_wide() { nibble(&self.overflow) << 4 } else { self.floor };
-            let mantissa = u16::from(self.mantissas[group][n]);
-            (mantissa & 0x80) << 8 | u16::from(base + nibble(&self.nibbles)) << 7 | mantissa & 0x7f
-        };
-        // The values' order is its own inverse; the groups' is not.
-        from_fn(|group| VALUE_ORDER.map(|n| value(group % 4 * 2 + group / 4, n)))
+        let mut values = Values::zeroed();
+        for (n, group) in GROUP_ORDER.into_iter().enumerate() {
+            let (nibbles, overflow) = (u32::from_le_bytes(self.nibbles[n]), u32::from_le_bytes(self.overflow[n]));
+            let base = |high_halves: u32| match self.is_wide() {
+                true => high_halves & !LOW_NIBBLES,
+                false => u32::from(self.floor) * EACH_BYTE,
+            };
+            let [low, high]: [u32; 2] = bytemuck::cast(self.mantissas[n]);
+            let low = Four { mantissas: low, exponents: (nibbles & LOW_NIBBLES) + base(overflow << 4) };
+            let high = Four { mantissas: high, exponents: (nibbles >> 4 & LOW_NIBBLES) + base(overflow) };
+            values[group] = bytemuck::cast([low.pairs(), high.pairs()]);
+        }
+        values
     }
 }
 
