@@ -1,4 +1,4 @@
-"""Writes a real model's bf16 KV on real text to a file, for kv_packed.py. It needs no GPU.
+"""Writes a real model's bf16 KV on real text to a file, for kv_codes.py. It needs no GPU.
 
 python benches/kv_sample.py dist/kv-sample.pt
 """

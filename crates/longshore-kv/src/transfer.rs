@@ -115,7 +115,7 @@ impl Transfer {
         self.size.rows
     }
 
-    /// The bytes that crossed the link for them, which only a packed pool makes differ; or `None` if
+    /// The bytes that crossed the link for them, which only packing or a codec makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
         if matches!(self.overflow, Overflow::Tallied(_)) {

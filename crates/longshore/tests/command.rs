@@ -83,6 +83,24 @@ fn the_benchmark_shows_what_packing_reaches() {
 }
 
 #[test]
+fn the_benchmark_shows_a_codecs_ratio_and_error() {
+    let bench = |words: &[&'static str]| [&["bench", "kv", "--device", "cpu", "--tokens", "2"], words].concat();
+    for (words, ratio, error) in [
+        (&["--codec", "lossy4", "--case", "llama70b-tp8-p1"][..], 3.75, 0.094),
+        (&["--codec", "lossy5", "--case", "deepseek32-fp8-p64"], 1.66, 0.05),
+        (&["--codec", "lossy8", "--shape", "2x2048+132", "--kv-dtype", "fp16"], 1.83, 0.006),
+        (&["--codec", "lossy8", "--case", "deepseek-fp8-p64"], 1.0, 0.0),
+        (&["--codec", "lossy4", "--shape", "2x2048", "--kv-dtype", "fp32"], 1.0, 0.0),
+    ] {
+        let result = &json(&bench(words))["results"][0];
+        let found = ["memory_ratio", "error"].map(|field| result[field].as_f64().unwrap());
+        assert!((found[0] - ratio).abs() < 0.02 && (found[1] - error).abs() <= 0.1 * error, "{words:?}: {found:?}");
+    }
+    let text = longshore(&bench(&["--codec", "lossy4", "--shape", "2x2048"])).1;
+    assert!(text.contains("holds   error") && text.contains("lossy4 loses precision"), "{text}");
+}
+
+#[test]
 fn mistakes_end_with_a_message_and_no_report() {
     for (words, message) in [
         (&["bench", "--device", "cuda:99"][..], "error: "),
@@ -91,6 +109,8 @@ fn mistakes_end_with_a_message_and_no_report() {
         (&["bench", "kv", "--tokens", "999999999999"], "tokens at most"),
         (&["bench", "kv", "--block-quota", "0"], "--block-quota"),
         (&["bench", "kv", "--layout", "page_head"], "page_first"),
+        (&["bench", "kv", "--codec", "fp4"], "lossy4"),
+        (&["bench", "kv", "--codec", "lossy4", "--packed"], "cannot be used with"),
         (&["bench", "kv", "--tp", "2"], "--model"),
     ] {
         let (status, out, error) = longshore(words);

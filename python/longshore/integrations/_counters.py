@@ -23,7 +23,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 class Totals:
     """The transfers of one direction that have ended, their bytes, and their time on the GPU.
 
-    `link_bytes` is what crossed the link for those bytes, which only a packed pool makes differ.
+    `link_bytes` is what crossed the link for those bytes, which only packing or a codec makes differ.
     """
 
     transfers: int = 0

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::contents::KvDtype;
 use super::shape::{Row, Shape};
 use crate::{Error, Result};
 
@@ -10,7 +11,7 @@ pub struct Case {
     pub name: String,
     pub shape: Shape,
     pub page_tokens: usize,
-    pub is_bf16: bool,
+    pub dtype: KvDtype,
     /// The warning, if the shape is a guess.
     pub guess: Option<String>,
 }
@@ -22,14 +23,14 @@ struct Record {
     buffers_per_layer: usize,
     row_bytes: usize,
     page_tokens: usize,
-    dtype: String,
+    dtype: KvDtype,
 }
 
 impl Case {
     /// Named after `stem`, with pages of at least `page_tokens` that hold whole rows.
-    pub fn new(stem: &str, shape: Shape, page_tokens: usize, is_bf16: bool) -> Self {
+    pub fn new(stem: &str, shape: Shape, page_tokens: usize, dtype: KvDtype) -> Self {
         let page_tokens = page_tokens.checked_next_multiple_of(shape.most_tokens_in_a_row()).unwrap_or(usize::MAX);
-        Self { name: format!("{stem}-p{page_tokens}"), shape, page_tokens, is_bf16, guess: None }
+        Self { name: format!("{stem}-p{page_tokens}"), shape, page_tokens, dtype, guess: None }
     }
 
     /// The fixed workloads with these names, or all of them.
@@ -39,7 +40,7 @@ impl Case {
             shape: Shape::of_layers(vec![vec![Row::per_token(row_bytes); buffers_per_layer]; layers])
                 .expect("cases.csv is within the limits"),
             page_tokens,
-            is_bf16: dtype == "bf16",
+            dtype,
             guess: None,
         };
         let records = csv::Reader::from_reader(include_str!("cases.csv").as_bytes()).into_deserialize();

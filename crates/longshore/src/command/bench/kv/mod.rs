@@ -1,6 +1,7 @@
 //! `longshore bench kv`.
 
 mod case;
+mod contents;
 mod model;
 mod report;
 mod shape;
@@ -10,15 +11,16 @@ use std::io::Write;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, ValueEnum};
+use clap::{ArgGroup, Args};
 
-use crate::kv::{Carrier, Layout};
+use crate::kv::{Carrier, Codec, Layout};
 use crate::{Device, Result};
 use case::Case;
+use contents::KvDtype;
 use model::{Model, Rank};
 use report::Report;
 use shape::Shape;
-use trial::{Setting, Trial, link_rates};
+use trial::{Keeping, Setting, Trial, link_rates};
 
 const SWEPT_QUOTAS: [u32; 7] = [1, 2, 4, 8, 16, 32, 64];
 
@@ -59,17 +61,12 @@ pub struct Arguments {
     /// Pack bf16 caches, filled with normally distributed values, and show the ratio reached
     #[arg(long)]
     packed: bool,
+    /// lossy8, lossy5 or lossy4: code normally distributed values, and show the ratio and the error
+    #[arg(long, conflicts_with_all = ["packed", "layout"])]
+    codec: Option<Codec>,
     /// Show what each block quota buys
     #[arg(long, conflicts_with = "block_quota")]
     sweep_quota: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum KvDtype {
-    Fp8,
-    Bf16,
-    Fp16,
-    Fp32,
 }
 
 impl Arguments {
@@ -90,29 +87,26 @@ impl Arguments {
         let with_quotas = |&carrier| quotas.iter().map(move |&block_quota| Setting { carrier, block_quota });
         let settings: Vec<_> = carriers.iter().flat_map(with_quotas).collect();
 
+        let keeping = Keeping { layout: self.layout.unwrap_or_default(), packed: self.packed, codec: self.codec };
+
         let progress = super::progress(trials.len());
         progress.set_message("timing one large copy");
         let link = link_rates(device, trials.iter().map(Trial::bytes).max().unwrap_or_default())?;
         let mut report = Report::new(device, link, self.sweep_quota || self.block_quota.is_some());
         for trial in &trials {
             progress.inc(1);
-            report.results.extend(trial.run(self.layout.unwrap_or_default(), self.packed, &settings, &progress)?);
+            report.results.extend(trial.run(keeping, &settings, &progress)?);
         }
         Ok(report)
     }
 
     fn cases(&self) -> Result<Vec<Case>> {
         let dtype = self.kv_dtype.unwrap_or(KvDtype::Bf16);
-        let value_bytes = match dtype {
-            KvDtype::Fp8 => 1,
-            KvDtype::Bf16 | KvDtype::Fp16 => 2,
-            KvDtype::Fp32 => 4,
-        };
         let (tp, page_tokens) = (self.tp.map_or(1, NonZeroUsize::get), self.page_tokens.map_or(64, NonZeroUsize::get));
-        let case = |stem: &str, shape| Case::new(stem, shape, page_tokens, matches!(dtype, KvDtype::Bf16));
+        let case = |stem: &str, shape| Case::new(stem, shape, page_tokens, dtype);
         Ok(match (&self.model, &self.shape) {
             (Some(path), _) => {
-                let Model { name, shape, guess } = Model::read(path, Rank { tp, value_bytes })?;
+                let Model { name, shape, guess } = Model::read(path, Rank { tp, value_bytes: dtype.bytes() })?;
                 vec![Case { guess, ..case(&format!("{name}-tp{tp}"), shape) }]
             }
             (_, Some(shape)) => vec![case("shape", shape.clone())],

@@ -50,8 +50,18 @@ pub struct Measured {
     rates: Rates,
     #[serde(flatten)]
     carriers: Carriers,
-    /// Bytes delivered over bytes on the link, for a packed pool.
-    packing_ratio: Option<f64>,
+    #[serde(flatten)]
+    coding: Coding,
+}
+
+#[derive(Serialize)]
+pub struct Coding {
+    /// Bytes delivered over bytes on the link, for a pool that is packed or has a codec.
+    pub packing_ratio: Option<f64>,
+    pub codec: Option<String>,
+    /// The bytes of the pool's slots over the memory that it takes.
+    pub memory_ratio: Option<f64>,
+    pub error: Option<f64>,
 }
 
 impl Report {
@@ -85,7 +95,7 @@ impl Measured {
         block_quota: Option<u32>,
         rates: Rates,
         carriers: Carriers,
-        packing_ratio: Option<f64>,
+        coding: Coding,
     ) -> Self {
         let shape = &case.shape;
         Self {
@@ -101,7 +111,7 @@ impl Measured {
             block_quota,
             rates,
             carriers,
-            packing_ratio,
+            coding,
         }
     }
 }
@@ -114,22 +124,29 @@ impl fmt::Display for Report {
         writeln!(f, "KV transfer on {} ({})", self.device, self.device_name)?;
         writeln!(f, "The link, {link}: {link_in:.1} GB/s in, {link_out:.1} GB/s out\n")?;
         let width = self.results.iter().map(|result| result.case.len()).max().unwrap_or_default();
-        let packed = if self.results.iter().any(|result| result.packing_ratio.is_some()) { "  packed" } else { "" };
+        let coding = self.results.first().map(|result| &result.coding);
+        let codec = coding.and_then(|coding| coding.codec.as_ref());
+        let packed = match codec {
+            Some(_) => "   holds   error",
+            None => coding.and_then(|coding| coding.packing_ratio).map_or("", |_| "  packed"),
+        };
         writeln!(
             f,
             "{:width$}  layers  row bytes  tokens  quota  load GB/s  of link  save GB/s  of link{packed}  carried by",
             "case"
         )?;
-        for Measured {
-            case, layers, row_bytes, is_plain, tokens, block_quota, rates, carriers, packing_ratio, ..
-        } in &self.results
+        for Measured { case, layers, row_bytes, is_plain, tokens, block_quota, rates, carriers, coding, .. } in
+            &self.results
         {
             let rows = row_bytes.iter().map(usize::to_string).collect::<Vec<_>>().join("+");
             let rows = if *is_plain { &rows } else { "see below" };
             let quota = block_quota.map_or("-".into(), |quota| quota.to_string());
             let Rates { load_gb_per_s: load, save_gb_per_s: save } = rates;
             write!(f, "{case:width$}  {layers:>6}  {rows:>9}  {tokens:>6}  {quota:>5}")?;
-            let ratio = packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x"));
+            let ratio = match coding.memory_ratio.zip(coding.error) {
+                Some((ratio, error)) => format!("  {ratio:>5.3}x  {:>5.2}%", 100.0 * error),
+                None => coding.packing_ratio.map_or(String::new(), |ratio| format!("  {ratio:>5.3}x")),
+            };
             write!(f, "  {load:>9.1}  {:>7.2}  {save:>9.1}  {:>7.2}{ratio}", load / link_in, save / link_out)?;
             writeln!(f, "  {}, {}", carriers.load_carrier, carriers.save_carrier)?;
         }
@@ -139,6 +156,9 @@ impl fmt::Display for Report {
         if on_cpu && self.quota_was_asked {
             writeln!(f, "\nThe CPU has no block quota.")?;
         }
-        writeln!(f, "\nEvery byte came back right.")
+        match codec {
+            Some(codec) => writeln!(f, "\n{codec} loses precision. Every byte that it does not code came back right."),
+            None => writeln!(f, "\nEvery byte came back right."),
+        }
     }
 }

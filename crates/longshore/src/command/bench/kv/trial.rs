@@ -6,10 +6,11 @@ use indicatif::ProgressBar;
 use longshore_runtime::internal::available_bytes;
 
 use super::Case;
-use super::report::{Carriers, Measured, Rates};
+use super::contents::{Fields, KvDtype, Loss};
+use super::report::{Carriers, Coding, Measured, Rates};
 use super::shape::Row;
 use crate::command::bench::median_seconds;
-use crate::kv::{Carrier, HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
+use crate::kv::{Carrier, Codec, HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
 use crate::{Buffer, Device, Error, EventOptions, Result, Stream};
 
 const BULK_TOKENS: usize = 8192;
@@ -19,6 +20,14 @@ const SLOTS_PER_MOVED: usize = 4;
 const INDEX_BYTES: usize = 16;
 /// The most that the CPU's cache takes by default: beyond any processor's caches, and still quick.
 const CPU_BYTES: u64 = 512 << 20;
+
+/// How a trial's pools keep their rows.
+#[derive(Clone, Copy)]
+pub struct Keeping {
+    pub layout: Layout,
+    pub packed: bool,
+    pub codec: Option<Codec>,
+}
 
 /// What differs between the pools of one trial.
 #[derive(Clone, Copy)]
@@ -60,25 +69,22 @@ impl<'a> Trial<'a> {
         self.pages * self.case.page_bytes()
     }
 
-    pub fn run(
-        &self,
-        layout: Layout,
-        packed: bool,
-        settings: &[Setting],
-        progress: &ProgressBar,
-    ) -> Result<Vec<Measured>> {
+    pub fn run(&self, keeping: Keeping, settings: &[Setting], progress: &ProgressBar) -> Result<Vec<Measured>> {
+        let Keeping { layout, packed, codec } = keeping;
         let Self { device, case, pages } = *self;
         let (slot_tokens, page_slots) = (case.slot_tokens(), case.page_slots());
         let (stream, slots) = (Stream::new(device)?, pages * page_slots * SLOTS_PER_MOVED);
-        let packs = |row: Row| packed && case.is_bf16 && !row.has_scales();
+        let is_coded =
+            |dtype: &KvDtype| if packed { *dtype == KvDtype::Bf16 } else { codec.is_some() && dtype.bytes() <= 2 };
+        let fields = |row: Row| Fields::of(row, Some(case.dtype).filter(is_coded));
         let buffer = |&row: &Row| {
-            let width = row.bytes_for(slot_tokens);
-            Rows::dense(device.allocate(slots * width)?, width)
-                .map(|rows| if packs(row) { rows.holding_bf16() } else { rows })
+            let (width, fields) = (row.bytes_for(slot_tokens), fields(row));
+            let rows = Rows::dense(device.allocate(slots * width)?, width)?.made_of(&fields.text())?;
+            Ok(if packed && fields.has_values() { rows.holding_bf16() } else { rows })
         };
         let layer = |rows: &[Row]| rows.iter().map(buffer).collect();
         let cache: Vec<Vec<Rows>> = case.shape.layers().map(layer).collect::<Result<_>>()?;
-        let buffers = || cache.iter().flatten().zip(case.shape.rows().map(packs)).enumerate();
+        let buffers = || cache.iter().flatten().zip(case.shape.rows().map(fields)).enumerate();
         let [from, parked, to] = [1, 2, 3].map(|seed| self.random_pages(seed));
         let on_device = |slots: &[i64]| {
             let buffer = device.allocate(size_of_val(slots))?;
@@ -91,31 +97,44 @@ impl<'a> Trial<'a> {
         let measure = |setting: &Setting| {
             step("pinning");
             let options = PoolOptions::new(slots).page_slots(page_slots).layout(layout).packed(packed);
+            let options = codec.into_iter().fold(options, PoolOptions::codec);
             let options = setting.carrier.into_iter().fold(options, PoolOptions::carrier);
             let pool = HostPool::new(&cache, &setting.block_quota.into_iter().fold(options, PoolOptions::block_quota))?;
             step("filling");
-            for (n, (rows, is_bf16)) in buffers() {
-                stream.write(rows.buffer(), &contents(n, rows, &from, is_bf16))?;
+            for (n, (rows, fields)) in buffers() {
+                stream.write(rows.buffer(), &contents(n, rows, &from, &fields))?;
             }
             step("saving");
             let (save, saved) = timed(|| pool.save(&from_list, &parked, &stream))?;
             cache.iter().flatten().try_for_each(|rows| stream.fill(rows.buffer(), 0))?;
             step("loading");
             let (load, loaded) = timed(|| pool.load(&to_list, &parked, &stream))?;
-            let ratio = loaded.link_bytes()?.filter(|_| packed).map(|link| loaded.bytes() as f64 / link as f64);
             step("checking");
-            for (n, (rows, is_bf16)) in buffers() {
-                if stream.read::<u8>(rows.buffer())? != contents(n, rows, &to, is_bf16) {
+            let mut loss = Loss::default();
+            for (n, (rows, fields)) in buffers() {
+                let (original, found) = (contents(n, rows, &to, &fields), stream.read::<u8>(rows.buffer())?);
+                let is_right = original == found
+                    || codec.is_some()
+                        && fields.compare(&original, &found, &mut loss)
+                        && loss.error() < worst_error(codec);
+                if !is_right {
                     return Err(Error::System(format!("{}: buffer {n} came back with wrong bytes", case.name)));
                 }
             }
+            let on_link = loaded.link_bytes()?.filter(|_| packed || codec.is_some());
+            let coding = Coding {
+                packing_ratio: on_link.map(|link| loaded.bytes() as f64 / link as f64),
+                codec: codec.map(|codec| codec.to_string()),
+                memory_ratio: codec.map(|_| (self.bytes() * SLOTS_PER_MOVED) as f64 / pool.bytes() as f64),
+                error: codec.map(|_| loss.error()),
+            };
             Ok(Measured::new(
                 case,
                 pages * case.page_tokens,
                 (!device.is_cpu()).then(|| pool.block_quota()),
                 Rates::new(self.bytes(), load, save),
                 Carriers::new(loaded.carrier(), saved.carrier()),
-                ratio,
+                coding,
             ))
         };
         settings.iter().map(measure).collect()
@@ -129,22 +148,23 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Buffer number `n` with the moving tokens' rows at `slots`, and zeros elsewhere. The rows are random
-/// bits, or else bf16 with a bell-shaped distribution, as a model's activations roughly have.
-fn contents(n: usize, rows: &Rows, slots: &[i64], is_bf16: bool) -> Vec<u8> {
+/// Buffer number `n` with the moving tokens' rows at `slots`, and zeros elsewhere.
+fn contents(n: usize, rows: &Rows, slots: &[i64], fields: &Fields) -> Vec<u8> {
     let (mut bytes, mut random) = (vec![0; rows.buffer().len()], fastrand::Rng::with_seed(n as u64));
     for &slot in slots {
-        let row = &mut bytes[slot as usize * rows.row_bytes()..][..rows.row_bytes()];
-        if !is_bf16 {
-            random.fill(row);
-            continue;
-        }
-        for value in row.chunks_exact_mut(2) {
-            let sum: f32 = bytemuck::cast::<u64, [i16; 4]>(random.u64(..)).into_iter().map(f32::from).sum();
-            value.copy_from_slice(&(sum + 0.5).to_le_bytes()[2..]);
-        }
+        fields.fill(&mut bytes[slot as usize * rows.row_bytes()..][..rows.row_bytes()], &mut random);
     }
     bytes
+}
+
+/// Twice what a code loses of such values. Rows that were mixed up would lose 140%.
+fn worst_error(codec: Option<Codec>) -> f64 {
+    match codec {
+        Some(Codec::Lossy8) => 0.012,
+        Some(Codec::Lossy5) => 0.1,
+        Some(Codec::Lossy4) => 0.19,
+        _ => 0.0,
+    }
 }
 
 /// The median seconds of a transfer, and one more of it that has ended.
