@@ -118,6 +118,45 @@ fn the_error_is_as_documented_and_ten_trips_add_little() {
     }
 }
 
+/// `docs/codes.md`, word for word. If this changes, so must the format's version.
+#[test]
+fn the_pools_bytes_mean_what_the_manual_says() {
+    let (kind, slots, page_slots) = (TYPES[1], 6, 4);
+    let bytes = kind.like_keys(slots * 128, &mut Rng::with_seed(5));
+    let fifths = [3, 8, 13, 18, 24, 29, 35, 41, 47, 54, 61, 69, 78, 89, 103, 125];
+    for (codec, magnitudes) in CODECS.into_iter().zip([&[][..], &fifths, &[6, 18, 31, 44, 58, 75, 96, 126]]) {
+        let options = PoolOptions::new(slots).page_slots(page_slots).codec(codec);
+        let (pool, loaded) = round_trip(Device::cpu(), options, kind, 128, &bytes);
+        let (width, fifth_bytes) =
+            (if magnitudes.is_empty() { 8 } else { 4 }, if magnitudes.len() == 16 { 8 } else { 0 });
+        let (tiles, code_bytes, extra_bytes) = (2 * page_slots, 8 * width, fifth_bytes + 2);
+        assert_eq!(pool.len(), 2 * (tiles * (code_bytes + extra_bytes) + 16));
+
+        for (tile, found) in kind.values(&loaded).chunks(64).enumerate() {
+            let page = &pool[tile / tiles * pool.len() / 2..];
+            let (codes, extras) =
+                (&page[tile % tiles * code_bytes..], &page[tiles * code_bytes + tile % tiles * extra_bytes..]);
+            let level = |j: usize| {
+                let nth = j % 32 * 2 + j / 32;
+                let fifth = if fifth_bytes > 0 { extras[nth / 8] >> (nth % 8) & 1 } else { 0 };
+                let code = usize::from(codes[nth * width / 8] >> (nth * width % 8) & 15 | fifth << 4);
+                match magnitudes.len() {
+                    0 => i32::from(codes[nth] as i8),
+                    count => magnitudes[code % count] * if code < count { 1 } else { -1 },
+                }
+            };
+            let sign = |bits: usize| (-1i32).pow(bits.count_ones());
+            let scale =
+                f32::from_bits(u32::from(u16::from_le_bytes([extras[fifth_bytes], extras[fifth_bytes + 1]])) << 15);
+            for (i, found) in found.iter().enumerate() {
+                let sum: i32 = (0..64).map(|j| level(j) * sign(i & j)).sum();
+                let meant = f64::from(sign((i % 8) & (i / 8)) * sum) * f64::from(scale);
+                assert!((found - meant).abs() <= meant.abs() / 2048.0, "{codec}: {found} is not {meant}");
+            }
+        }
+    }
+}
+
 /// In order, a tile's values are alike; shuffled, they are of every size, and many tiles are not finite.
 fn every_pattern(kind: Type, random: &mut Rng) -> Vec<u8> {
     let in_order = Vec::from_iter((0..=u16::MAX).take(if kind.bytes() == 2 { 1 << 16 } else { 1 << 10 }));

@@ -12,7 +12,8 @@ LS_DEVICE u32 size_of(i32 value) { return value < 0 ? -value : value; }
 
 LS_DEVICE u32 largest_in_tile(u32 own) {
 #pragma unroll
-  for (u32 distance = 1; distance < TILE_LANES; distance *= 2) own = larger(own, ls::shuffle(own, ls::lane() ^ distance));
+  for (u32 distance = 1; distance < TILE_LANES; distance *= 2)
+    own = larger(own, ls::shuffle(own, ls::lane() ^ distance));
   return own;
 }
 
@@ -102,24 +103,25 @@ LS_DEVICE Share encode(const Group (&groups)[2], const u16* nearest) {
 LS_KERNEL(encode_rows, StagedTask, 1024) {
   report_bad_indices(args);
   __shared__ u16 nearest[POSITIONS];
-  for (u32 position = threadIdx.x; position < POSITIONS; position += blockDim.x) nearest[position] = nearest_to(position);
+  for (u32 position = threadIdx.x; position < POSITIONS; position += blockDim.x)
+    nearest[position] = nearest_to(position);
   __syncthreads();
 
   for (u64 item = ls::grid_thread(); item < args.items; item += ls::grid_threads()) {
     const Job job = job_of(args, item);
-    const Place cache = job.strand.src;
-    const u64 in_slot_0 = column_address(job.strand, cache, job.tile);
+    const Place& cache = job.strand.src;
 
     // One row at a time: encoding takes all the registers, and the cache is near.
 #pragma unroll 1
     for (u32 k = 0; k < DEPTH; ++k) {
       const Row row = row_of(args, job, k);
-      const u64 from = in_slot(cache, in_slot_0, row.valid ? row.src_slot : 0);
+      const u64 from = in_slot(cache, column_address(job.strand, cache, job.tile), row.valid ? row.src_slot : 0);
       const Group groups[2] = {ls::load_once(group_at(args, from, 0)), ls::load_once(group_at(args, from, 1))};
       Share share = encode(groups, nearest);
 
       // The copy engine cannot skip a row, so it is given the bytes that are there already.
-      if (STAGED && row.bad) share = load_share(share_in_pool(args, job, job.strand.dst, slot_at(args.dst, row.position)));
+      if (STAGED && row.bad)
+        share = load_share(share_in_pool(args, job, job.strand.dst, slot_at(args.dst, row.position)));
       if (!row.valid && !(STAGED && row.bad)) continue;
       const SharePointers to =
           STAGED ? share_in_staging(args, job, row.position) : share_in_pool(args, job, job.strand.dst, row.dst_slot);
