@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from longshore.integrations.vllm import _engine
+from longshore.integrations.vllm._engine import classes, configuration, jobs
 from longshore.integrations.vllm._settings import Settings
 
 if TYPE_CHECKING:
@@ -22,12 +22,13 @@ def __getattr__(name: str) -> Any:
 
 def _load_plugin() -> None:
     """vLLM makes its spec only after the model has loaded. This refuses, before that, what the spec would."""
-    _engine.when_configured("LongshoreSpec", __name__, _check)
+    configuration.when_configured("LongshoreSpec", __name__, _check)
 
 
 def _check(extra_config: Any, cache_dtype: str) -> None:
     """It must not touch a GPU, since vLLM may yet fork its engine from this process."""
     from longshore.integrations.vllm._worker import Worker
 
-    _engine.probe(Worker)
+    classes.probe_classes(Worker)
+    jobs.probe_jobs()
     Settings.read(extra_config, cache_dtype)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from longshore.integrations.vllm._engine import Cache, Job
+from longshore.integrations.vllm._engine.jobs import Cache, Job
 
 
 class Group(NamedTuple):

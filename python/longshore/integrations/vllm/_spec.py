@@ -3,34 +3,35 @@
 import uuid
 from typing import Any
 
-from longshore.integrations.vllm import _engine
+from longshore.integrations.vllm._engine import classes, configuration, jobs, metrics
 from longshore.integrations.vllm._settings import Settings
 from longshore.integrations.vllm._worker import Worker
 
-_CPUOffloadingSpec: Any = _engine.spec_base()
+_CPUOffloadingSpec: Any = classes.spec_base()
 
 
 class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
     """vLLM's `CPUOffloadingSpec` over a Longshore pool. It takes the same settings, `block_quota` and `packed`."""
 
     def __init__(self, config: Any) -> None:
-        _engine.probe(Worker)
-        self._settings = Settings.read(*_engine.extra_config_and_dtype(config))
+        classes.probe_classes(Worker)
+        jobs.probe_jobs()
+        self._settings = Settings.read(*configuration.extra_config_and_dtype(config))
         super().__init__(config)
-        _engine.decline_async_init(self)
-        self._sizing, self._is_exporting = _engine.sizing(self), False
+        classes.decline_async_init(self)
+        self._sizing, self._is_exporting = classes.sizing(self), False
 
     @classmethod
     def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
         """vLLM's own, and the tokens that the pool holds."""
-        return {**super().build_metric_definitions(extra_config), **_engine.metric_definitions()}
+        return {**super().build_metric_definitions(extra_config), **metrics.metric_definitions()}
 
     def get_manager(self) -> Any:
         """vLLM's own, which also reports the tokens that the pool holds."""
         manager = super().get_manager()
         if not self._is_exporting:
             self._is_exporting = True
-            _engine.export_held_tokens(manager, self._sizing)
+            metrics.export_held_tokens(manager, self._sizing)
         return manager
 
     def _uses_shared_region(self) -> bool:
@@ -43,5 +44,5 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
 
     def _shared_name(self) -> str:
         # Two servers on one host may have been given the same engine_id.
-        suffix = _engine.from_first_rank(uuid.uuid4().hex)
+        suffix = classes.from_first_rank(uuid.uuid4().hex)
         return f"vllm {self._sizing.engine_id}" + (f" {suffix}" if suffix else "")

@@ -8,11 +8,12 @@ import torch
 
 from longshore import kv
 from longshore.integrations._counters import Counters, Totals
-from longshore.integrations.vllm import _engine
 from longshore.integrations.vllm._blocks import as_bfloat16, blocks_and_slots, layers_and_groups
+from longshore.integrations.vllm._engine import classes, jobs
+from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
 
-_OffloadingWorker: Any = _engine.worker_base()
+_OffloadingWorker: Any = classes.worker_base()
 
 
 class _Job(NamedTuple):
@@ -33,9 +34,9 @@ class _Queue:
 class Worker(_OffloadingWorker):  # type: ignore[misc]
     """One rank's transfers. A job that fails raises, from the call that submits it or that finds it ended."""
 
-    def __init__(self, kv_caches: Any, size: _engine.Sizing, settings: Settings, name: str | None) -> None:
-        layers, self._groups = layers_and_groups(_engine.read_cache(kv_caches))
-        self._read_job, self._result = _engine.job_reader(kv_caches), _engine.result_type()
+    def __init__(self, kv_caches: Any, size: classes.Sizing, settings: Settings, name: str | None) -> None:
+        layers, self._groups = layers_and_groups(jobs.read_cache(kv_caches))
+        self._read_job, self._result = jobs.job_reader(kv_caches), classes.result_type()
         if settings.packed:
             layers = [tuple(map(as_bfloat16, layer)) for layer in layers]
         self._blocks_per_chunk, start = size.blocks_per_chunk, time.monotonic()
@@ -44,7 +45,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
         self._pool = kv.HostPool(
             layers, slots, size.blocks_per_chunk, block_quota=settings.block_quota, packed=settings.packed, name=name
         )
-        _engine.log.info(
+        log.info(
             "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s%s",
             size.chunks,
             self._pool.nbytes / 1e9,
@@ -54,7 +55,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
             ", shared by all ranks" if name else "",
             "" if size.tokens is None else f", room for {size.tokens} tokens",
         )
-        self._counters = Counters(_engine.log, "KV offloading")
+        self._counters = Counters(log, "KV offloading")
         self._queues = [_Queue(direction, layers[0][0].device) for direction in ("save", "load", "load")]
         self._stores, self._loads, self._expedited_loads = self._queues
 

@@ -1,0 +1,85 @@
+"""The classes that ours derive from, and what vLLM's spec decides."""
+
+import inspect
+from typing import Any, NamedTuple
+
+from longshore.integrations.vllm._engine.misfit import assuming, expect, log
+
+
+def spec_base() -> Any:
+    with assuming("CPUOffloadingSpec has the methods that LongshoreSpec replaces"):
+        from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+
+        # One that vLLM had renamed would never be called, and vLLM's own would run in silence.
+        for method in ("create_worker", "get_manager", "build_metric_definitions", "_uses_shared_region"):
+            getattr(CPUOffloadingSpec, method)
+        expect(len(inspect.signature(CPUOffloadingSpec.create_worker).parameters), 2)
+    return CPUOffloadingSpec
+
+
+def worker_base() -> Any:
+    with assuming("there is an OffloadingWorker"):
+        from vllm.v1.kv_offload.base import OffloadingWorker
+    return OffloadingWorker
+
+
+def result_type() -> Any:
+    with assuming("a TransferResult is a job's id, success, bytes and seconds"):
+        from vllm.v1.kv_offload.base import TransferResult
+
+        result = TransferResult(7, True, 8, 9.0)
+        expect((result.job_id, result.success, result.transfer_size, result.transfer_time), (7, True, 8, 9.0))
+    return TransferResult
+
+
+def probe_classes(worker: Any) -> None:
+    """`worker` is our subclass of `worker_base()`."""
+    spec_base()
+    result_type()
+    with assuming("a worker needs no other methods than ours"):
+        expect(sorted(worker.__abstractmethods__), [])
+    for method in ("submit_store", "submit_load", "get_finished", "wait", "shutdown"):
+        with assuming(f"a worker's {method} takes the arguments that ours does"):
+            expect(_arguments(getattr(worker_base(), method)), _arguments(getattr(worker, method)))
+
+
+def _arguments(method: Any) -> list[str]:
+    """vLLM gives by name only those with a default, and has renamed the others."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return ["a value" if p.default is p.empty and p.kind != p.KEYWORD_ONLY else p.name for p in parameters]
+
+
+class Sizing(NamedTuple):
+    """What vLLM has decided of the pool."""
+
+    chunks: int
+    blocks_per_chunk: int
+    # For requests of the model's greatest length, if vLLM knows that.
+    tokens: int | None
+    # All ranks hold the same data, and only the first on each host stores it.
+    is_shared: bool
+    engine_id: str
+
+
+def sizing(spec: Any) -> Sizing:
+    with assuming("CPUOffloadingSpec sizes the pool, in chunks"):
+        tokens = spec.cpu_info.cpu_kv_cache_size_tokens
+        return Sizing(spec.num_chunks, spec.blocks_per_chunk, tokens, spec.replicated_layout, spec.config.engine_id)
+
+
+def decline_async_init(spec: Any) -> None:
+    """From 0.35 vLLM can serve with no offloading until its workers have pinned. Ours are ready once made."""
+    if getattr(spec, "async_init", False):
+        log.warning("async_init has no effect: Longshore pins its pool before the server starts")
+        spec.async_init = False
+
+
+def from_first_rank(value: str) -> str | None:
+    """The first tensor-parallel rank's `value`, or None where there are no ranks."""
+    with assuming("the tensor-parallel group can broadcast"):
+        from vllm.distributed import parallel_state
+
+        if not parallel_state.model_parallel_is_initialized():
+            return None
+        broadcast = parallel_state.get_tp_group().broadcast_object
+    return str(broadcast(value, src=0))
