@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("vllm", reason="`scripts/engines` installs it")
 
+from vllm_layers import attention
 from vllm_server import PAGE_BYTES, WINDOW, Server, configure, offloading
 
 HELD = "vllm:longshore_held_tokens"
@@ -31,7 +32,7 @@ def log(caplog, monkeypatch, tmp_path):
     "extra", [{}, {"blocks_per_chunk": 4}, {"packed": True}, {"sync_load_budget_bytes": 1 << 30}], ids=str
 )
 def test_a_host_hit_brings_back_every_page(tmp_path, extra, windows, layout):
-    server = Server(tmp_path, offloading(**extra), windows, layout)
+    server = Server(tmp_path, offloading(**extra), [attention(window=window) for window in windows], layout)
     assert [server.serve(prompt(first)) for first in (0, 500)] == [0, 0]
     server.forget_gpu_cache()
     assert [server.serve(prompt(first, 10)) for first in (500, 0)] == [128, 128]

@@ -1,9 +1,12 @@
 """A vLLM engine with no model: its own configuration, cache, scheduler, connector and metrics."""
 
+import copy
 import inspect
 import itertools
 import json
+import pickle
 import zlib
+from types import SimpleNamespace
 from unittest import mock
 
 import prometheus_client
@@ -16,20 +19,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as kinds
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import LoggingStatLogger, PrometheusStatLogger
 from vllm.v1.metrics.stats import IterationStats
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm_layers import BLOCK_TOKENS, attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BLOCK_TOKENS, PAGE_BYTES, WINDOW = 16, 8192, 32
+PAGE_BYTES, WINDOW = 8192, 32
+DENSE = (attention(), attention())
 
 
 class Weightless(torch.nn.Module):
@@ -68,37 +72,60 @@ def configure(folder, transfer, model=None, **arguments):
         ).create_engine_config()
 
 
-def layer(window):
-    shape = dict(block_size=BLOCK_TOKENS, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
-    if not hasattr(kinds, "KVCacheLayerConfig"):
-        return kinds.SlidingWindowSpec(**shape, sliding_window=window) if window else kinds.FullAttentionSpec(**shape)
-    if window:
-        return managers.SlidingWindowManager.layer_config(kinds.AttentionSpec(**shape), sliding_window=window)
-    return managers.FullAttentionManager.layer_config(kinds.AttentionSpec(**shape))
+class Engine:
+    """vLLM's start-up as far as the workers' connectors. `stages` has the layers of each pipeline stage."""
 
-
-class Server:
-    """`windows` has an entry for each layer. A layer's page is bytes that follow from all tokens up to its end."""
-
-    def __init__(self, folder, transfer, windows=(None, None), layout="LBHNC"):
+    def __init__(self, folder, transfer, stages, layout="LBHNC", tensor_ranks=1):
         self.config = config = configure(folder, transfer)
         config.scheduler_config.disable_hybrid_kv_cache_manager = False  # vLLM allows it only on a GPU.
-        self.windows = {f"layers.{n}.attn": window for n, window in enumerate(windows)}
-        layers = [{name: layer(window) for name, window in self.windows.items()}]
-        executor = mock.MagicMock()
-        executor.get_kv_cache_specs.return_value = executor.get_kv_cache_layer_configs.return_value = layers
-        executor.get_supported_kv_cache_layouts.return_value = [[layout]]
-        executor.determine_available_memory.return_value = [40 * PAGE_BYTES * len(windows)]
-        executor.compile_or_warm_up_model.return_value = []
         config.cache_config.enable_extensible_kv_cache = False
-        planned = EngineCore._initialize_kv_caches(mock.MagicMock(model_executor=executor), config)
-        ((self.cache_config,),) = executor.initialize_from_config.call_args.args
+        parallel, numbers = config.parallel_config, itertools.count()
+        parallel.pipeline_parallel_size, parallel.tensor_parallel_size = len(stages), tensor_ranks
+        parallel.world_size, parallel.distributed_executor_backend = len(stages) * tensor_ranks, "mp"
+        named = [{f"layers.{next(numbers)}.attn": layer for layer in layers} for layers in stages]
+        self.workers = [self._worker(rank, named[rank // tensor_ranks]) for rank in range(parallel.world_size)]
 
-        with set_current_vllm_config(config), rig.with_any_device():
-            self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, self.cache_config)
-            resolved = config.cache_config.get_resolved_kv_cache_layout()
-            self.caches = allocate_kv_cache(self.cache_config, DEVICE, resolved)
-            self.connector.register_kv_caches(self.caches)
+        executor = mock.MagicMock(vllm_config=config, collective_rpc=self._call_workers)
+        executor.initialize_from_config = lambda plans: Executor.initialize_from_config(executor, plans)
+        declared = [{name: layer.declared() for name, layer in worker.layers.items()} for worker in self.workers]
+        executor.get_kv_cache_specs.return_value = executor.get_kv_cache_layer_configs.return_value = declared
+        executor.get_supported_kv_cache_layouts.return_value = [[layout]]
+        executor.determine_available_memory.return_value = [1 << 30] * len(declared)
+        executor.compile_or_warm_up_model.return_value = []
+        config.cache_config.num_gpu_blocks_override = 80
+        self.plan = EngineCore._initialize_kv_caches(mock.MagicMock(model_executor=executor), config)
+
+    def _worker(self, rank, layers):
+        """As in a process of its own, it sees nothing that is later written in the connector's configuration."""
+        config = copy.copy(self.config)
+        for part in ("kv_transfer_config", "parallel_config"):
+            setattr(config, part, copy.deepcopy(getattr(config, part)))
+        config.parallel_config.rank = rank
+        config.compilation_config = copy.copy(config.compilation_config)
+        config.compilation_config.static_forward_context = {name: layer.module() for name, layer in layers.items()}
+        return SimpleNamespace(vllm_config=config, layers=layers)
+
+    def _call_workers(self, method, args=()):
+        method, args = pickle.loads(pickle.dumps((method, args)))
+        if method != "initialize_from_config":
+            return [method(worker, *args) for worker in self.workers]
+        for worker, plan in zip(self.workers, *args, strict=True):
+            config, worker.plan = worker.vllm_config, plan
+            with set_current_vllm_config(config), rig.with_any_device():
+                worker.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
+                worker.caches = allocate_kv_cache(plan, DEVICE, config.cache_config.get_resolved_kv_cache_layout())
+                worker.connector.register_kv_caches(worker.caches)
+
+
+class Server(Engine):
+    """A layer's page is bytes that follow from all tokens up to its end. `errors` has those of the pages of hits."""
+
+    def __init__(self, folder, transfer, layers=DENSE, layout="LBHNC"):
+        super().__init__(folder, transfer, [layers], layout)
+        config, planned, (worker,), self.errors = self.config, self.plan, self.workers, []
+        self.layers, self.cache_config = worker.layers, worker.plan
+        self.connector, self.caches = worker.connector, worker.caches
+        self.is_lossy = "codec" in transfer["kv_connector_extra_config"]
 
         block_size, hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(planned, config)
         structure = StructuredOutputManager(config)
@@ -143,13 +170,14 @@ class Server:
     def _forward(self, new):
         for group, blocks in zip(self.cache_config.kv_cache_groups, new.block_ids, strict=True):
             for name, (position, block) in itertools.product(group.layer_names, enumerate(blocks)):
-                end, page = (position + 1) * BLOCK_TOKENS, self.caches[name][block]
-                seed = zlib.crc32(f"{name} {new.prompt_token_ids[:end]}".encode())
-                values = torch.randn(page.shape, generator=torch.Generator().manual_seed(seed)).to(page)
+                layer, end = self.layers[name], (position + 1) * BLOCK_TOKENS
+                page = self.caches[name][block].view(torch.uint8)
+                written = layer.page(len(page), zlib.crc32(f"{name} {new.prompt_token_ids[:end]}".encode()))
                 if end > new.num_computed_tokens:
-                    page.copy_(values)
-                elif not self.windows[name] or end > new.num_computed_tokens - self.windows[name] + 1:
-                    assert torch.equal(page, values), f"{name} has the wrong page at {position}"
+                    page.copy_(written)
+                elif not layer.window or end > new.num_computed_tokens - layer.window + 1:
+                    assert self.is_lossy or torch.equal(page.cpu(), written), f"{name} has the wrong page at {position}"
+                    self.errors.append(layer.error(page.cpu(), written))
         return new.num_computed_tokens
 
     def forget_gpu_cache(self):

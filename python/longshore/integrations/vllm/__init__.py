@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from longshore.integrations.vllm._engine import classes, configuration, jobs
-from longshore.integrations.vllm._settings import Settings
+from longshore.integrations.vllm._engine import configuration, executor
 
 if TYPE_CHECKING:
     from longshore.integrations.vllm._spec import LongshoreSpec
@@ -22,13 +21,14 @@ def __getattr__(name: str) -> Any:
 
 def _load_plugin() -> None:
     """vLLM makes its spec only after the model has loaded. This refuses, before that, what the spec would."""
-    configuration.when_configured("LongshoreSpec", __name__, _check)
+    configuration.when_configured(_check)
+    executor.share_stages()
 
 
-def _check(extra_config: Any, cache_dtype: str) -> None:
+def _check(extra_config: Any, cache_dtype: str, has_recurrent_state: bool) -> None:
     """It must not touch a GPU, since vLLM may yet fork its engine from this process."""
-    from longshore.integrations.vllm._worker import Worker
+    from longshore.integrations.vllm._spec import checked_settings
 
-    classes.probe_classes(Worker)
-    jobs.probe_jobs()
-    Settings.read(extra_config, cache_dtype)
+    if checked_settings(extra_config, cache_dtype, has_recurrent_state).codec:
+        # A forked engine does not load the plug-in again.
+        executor.share_stages()

@@ -17,24 +17,46 @@ class Group(NamedTuple):
     block_bytes: int
 
 
-def layers_and_groups(cache: Cache) -> tuple[list[tuple[Any, ...]], list[Group]]:
+class Piece(NamedTuple):
+    """Bytes of a tensor's rows that the same cache groups use, and what they hold if the pool has a codec."""
+
+    tensor: int
+    start: int
+    end: int
+    groups: frozenset[int]
+    fields: str | None = None
+
+
+def plain_pieces(cache: Cache) -> list[Piece]:
     """Groups overlay the same tensors, and each may pad a page differently, so a tensor is cut wherever
     some group's data ends. A transfer then never touches a group's padding.
+    """
+    pieces = []
+    for n in range(len(cache.tensors)):
+        ends = [reach.get(n, 0) for reach in cache.reaches]
+        for start, end in pairwise(sorted({0, *ends})):
+            pieces.append(Piece(n, start, end, frozenset(group for group, own in enumerate(ends) if end <= own)))
+    return pieces
+
+
+def arrange(
+    tensors: list[Any], pieces: list[Piece], group_count: int
+) -> tuple[list[tuple[Any, ...]], list[list[str | None]], list[Group]]:
+    """A pool's layers, their fields, and the groups.
 
     vLLM waits for whole jobs, never for a layer. So all pieces that the same groups use are one layer of the pool,
     and a block of them is one run of bytes on the host.
     """
-    reaches = cache.reaches
-    pieces: dict[frozenset[int], list[Any]] = {}
-    for n, pages in enumerate(cache.tensors):
-        for start, end in pairwise(sorted({0, *(reach.get(n, 0) for reach in reaches)})):
-            users = frozenset(group for group, reach in enumerate(reaches) if end <= reach.get(n, 0))
-            pieces.setdefault(users, []).append(pages[:, start:end])
+    layers: dict[frozenset[int], list[Piece]] = {}
+    for piece in pieces:
+        layers.setdefault(piece.groups, []).append(piece)
 
     groups = []
-    for group, reach in enumerate(reaches):
-        groups.append(Group([layer for layer, users in enumerate(pieces) if group in users], sum(reach.values())))
-    return [tuple(layer) for layer in pieces.values()], groups
+    for group in range(group_count):
+        size = sum(piece.end - piece.start for piece in pieces if group in piece.groups)
+        groups.append(Group([layer for layer, users in enumerate(layers) if group in users], size))
+    arrays = [tuple(tensors[n][:, start:end] for n, start, end, *_ in layer) for layer in layers.values()]
+    return arrays, [[piece.fields for piece in layer] for layer in layers.values()], groups
 
 
 def as_bfloat16(piece: Any) -> Any:

@@ -1,25 +1,56 @@
 """The offloading spec: vLLM's own sizing and eviction, with our worker."""
 
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
-from longshore.integrations.vllm._engine import classes, configuration, jobs, metrics
+from longshore.integrations.vllm import _codes
+from longshore.integrations.vllm._blocks import plain_pieces
+from longshore.integrations.vllm._engine import classes, configuration, executor, jobs, metrics, pages
+from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
 from longshore.integrations.vllm._worker import Worker
 
 _CPUOffloadingSpec: Any = classes.spec_base()
 
 
+def checked_settings(extra_config: Mapping[str, Any], cache_dtype: str, has_recurrent_state: bool = False) -> Settings:
+    """Also tries all that they need of vLLM, as far as that takes neither a model nor a GPU."""
+    classes.probe_classes(Worker)
+    jobs.probe_jobs()
+    settings = Settings.read(extra_config, cache_dtype, has_recurrent_state)
+    if settings.codec:
+        pages.probe_pages()
+        executor.probe_executor()
+    return settings
+
+
 class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
-    """vLLM's `CPUOffloadingSpec` over a Longshore pool. It takes the same settings, `block_quota` and `packed`."""
+    """vLLM's `CPUOffloadingSpec` over a Longshore pool. It adds `block_quota`, `packed` and `codec` to its settings."""
 
     def __init__(self, config: Any) -> None:
-        classes.probe_classes(Worker)
-        jobs.probe_jobs()
-        self._settings = Settings.read(*configuration.extra_config_and_dtype(config))
+        extra_config, cache_dtype = configuration.extra_config_and_dtype(config)
+        self._settings = checked_settings(extra_config, cache_dtype)
         super().__init__(config)
         classes.decline_async_init(self)
+        if self._settings.codec:
+            self._stages = executor.shared_stages(extra_config)
+            self._room = self._make_room(self._settings.codec)
         self._sizing, self._is_exporting = classes.sizing(self), False
+
+    def _make_room(self, codec: str) -> _codes.Room:
+        plain, budget = classes.sizing(self), classes.budget(self)
+        room = _codes.find_room(self._stages, budget, codec, plain.blocks_per_chunk)
+        classes.resize(self, room.chunks, budget.bytes)
+        if codec.startswith("lossy"):
+            log.warning(
+                "Longshore's codec %s loses precision: a host hit brings back keys and values that differ from those "
+                "computed. It holds %d chunks where a plain pool holds %d.",
+                codec,
+                room.chunks,
+                plain.chunks,
+            )
+        return room
 
     @classmethod
     def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +71,12 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
 
     def create_worker(self, kv_caches: Any) -> Worker:
         """This rank's worker, with its pool pinned."""
-        return Worker(kv_caches, self._sizing, self._settings, self._shared_name() if self._sizing.is_shared else None)
+        cache, name = jobs.read_cache(kv_caches), self._shared_name() if self._sizing.is_shared else None
+        if not self._settings.codec:
+            return Worker(kv_caches, plain_pieces(cache), self._sizing, self._settings, name)
+        stage = pages.own_stage(self._stages, self.config, cache)
+        pieces, most_bytes = _codes.coded_pieces(self._stages[stage]), self._room.pool_bytes[stage]
+        return Worker(kv_caches, pieces, self._sizing, self._settings, name, most_bytes)
 
     def _shared_name(self) -> str:
         # Two servers on one host may have been given the same engine_id.

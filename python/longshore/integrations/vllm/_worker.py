@@ -8,7 +8,7 @@ import torch
 
 from longshore import kv
 from longshore.integrations._counters import Counters, Totals
-from longshore.integrations.vllm._blocks import as_bfloat16, blocks_and_slots, layers_and_groups
+from longshore.integrations.vllm._blocks import Piece, arrange, as_bfloat16, blocks_and_slots
 from longshore.integrations.vllm._engine import classes, jobs
 from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
@@ -34,24 +34,36 @@ class _Queue:
 class Worker(_OffloadingWorker):  # type: ignore[misc]
     """One rank's transfers. A job that fails raises, from the call that submits it or that finds it ended."""
 
-    def __init__(self, kv_caches: Any, size: classes.Sizing, settings: Settings, name: str | None) -> None:
-        layers, self._groups = layers_and_groups(jobs.read_cache(kv_caches))
+    def __init__(
+        self,
+        kv_caches: Any,
+        pieces: list[Piece],
+        size: classes.Sizing,
+        settings: Settings,
+        name: str | None,
+        most_bytes: int | None = None,
+    ) -> None:
+        cache = jobs.read_cache(kv_caches)
+        layers, fields, self._groups = arrange(cache.tensors, pieces, len(cache.reaches))
         self._read_job, self._result = jobs.job_reader(kv_caches), classes.result_type()
         if settings.packed:
             layers = [tuple(map(as_bfloat16, layer)) for layer in layers]
         self._blocks_per_chunk, start = size.blocks_per_chunk, time.monotonic()
+        slots = size.chunks * size.blocks_per_chunk
+        options = {"page_slots": size.blocks_per_chunk, "name": name, "fields": fields, **settings._asdict()}
+        if most_bytes is not None and (fitting := kv.HostPool.slots_for(layers, most_bytes, **options)) < slots:
+            raise RuntimeError(
+                f"codec: the scheduler counts on {slots} blocks, but this rank's {most_bytes} bytes hold only {fitting}"
+            )
         # vLLM starts even if not one chunk fits, and then submits no jobs.
-        slots = max(size.chunks * size.blocks_per_chunk, 1)
-        self._pool = kv.HostPool(
-            layers, slots, size.blocks_per_chunk, block_quota=settings.block_quota, packed=settings.packed, name=name
-        )
+        self._pool = kv.HostPool(layers, max(slots, 1), **options)
         log.info(
             "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s%s",
             size.chunks,
             self._pool.nbytes / 1e9,
             time.monotonic() - start,
             self._pool.block_quota,
-            ", packed" if settings.packed else "",
+            ", packed" if settings.packed else f", codec {settings.codec}" if settings.codec else "",
             ", shared by all ranks" if name else "",
             "" if size.tokens is None else f", room for {size.tokens} tokens",
         )

@@ -67,6 +67,30 @@ def sizing(spec: Any) -> Sizing:
         return Sizing(spec.num_chunks, spec.blocks_per_chunk, tokens, spec.replicated_layout, spec.config.engine_id)
 
 
+class Budget(NamedTuple):
+    """`cpu_bytes_to_use`, and the pools among which it is divided."""
+
+    bytes: int
+    pools: int
+    is_shared: bool
+
+
+def budget(spec: Any) -> Budget:
+    with assuming("cpu_bytes_to_use is for all ranks together"):
+        ranks, is_shared = spec.config.parallel.world_size, spec.replicated_layout
+        # Until 0.34, ranks share only if all are on one host.
+        hosts = ranks // getattr(spec.config.parallel, "local_world_size", ranks)
+        return Budget(int(spec.extra_config["cpu_bytes_to_use"]), hosts if is_shared else ranks, is_shared)
+
+
+def resize(spec: Any, chunks: int, size: int) -> None:
+    """Has the spec's manager and its metrics count on so many chunks, in `size` bytes over all pools."""
+    with assuming("CPUOffloadingSpec's chunks can be set anew"):
+        info = type(spec.cpu_info).from_config(spec.config, chunks, size // max(chunks, 1))
+        expect(info.cpu_num_chunks, chunks)
+        spec.num_chunks, spec.cpu_info = chunks, info
+
+
 def decline_async_init(spec: Any) -> None:
     """From 0.35 vLLM can serve with no offloading until its workers have pinned. Ours are ready once made."""
     if getattr(spec, "async_init", False):

@@ -7,9 +7,26 @@ from typing import Any
 
 from longshore.integrations.vllm._engine.misfit import assuming
 
+_SPEC = ("LongshoreSpec", "longshore.integrations.vllm")
 
-def when_configured(spec_name: str, module: str, check: Callable[[Mapping[str, Any], str], None]) -> None:
-    """Once vLLM has made its configuration, gives `check` the extra config of each use of the spec, and the dtype.
+
+def uses(config: Any) -> Iterator[dict[str, Any]]:
+    """The extra config of each connector in a `VllmConfig` that names our spec."""
+
+    def within(connector: str | None, extra: Any) -> Iterator[dict[str, Any]]:
+        if connector == "MultiConnector":
+            for child in extra.get("connectors", []):
+                yield from within(child.get("kv_connector"), child.get("kv_connector_extra_config", {}))
+        elif connector and (extra.get("spec_name"), extra.get("spec_module_path")) == _SPEC:
+            yield extra
+
+    transfer = getattr(config, "kv_transfer_config", None)
+    return within(getattr(transfer, "kv_connector", None), getattr(transfer, "kv_connector_extra_config", {}))
+
+
+def when_configured(check: Callable[[Mapping[str, Any], str, bool], None]) -> None:
+    """Once vLLM has made its configuration, calls `check` for each use of the spec: with its extra config, the cache's
+    dtype, and whether the model is known to have recurrent state.
 
     vLLM has no hook there, so this wraps the method that makes it. It leaves alone a vLLM that has no such method.
     """
@@ -17,22 +34,14 @@ def when_configured(spec_name: str, module: str, check: Callable[[Mapping[str, A
     if (create := getattr(arguments, "create_engine_config", None)) is None:
         return
 
-    def uses(connector: str | None, extra: Any) -> Iterator[Mapping[str, Any]]:
-        if connector == "MultiConnector":
-            for child in extra.get("connectors", []):
-                yield from uses(child.get("kv_connector"), child.get("kv_connector_extra_config", {}))
-        elif connector and (extra.get("spec_name"), extra.get("spec_module_path")) == (spec_name, module):
-            yield extra
-
     @functools.wraps(create)
     def create_and_check(*args: Any, **kwargs: Any) -> Any:
         config = create(*args, **kwargs)
-        transfer = getattr(config, "kv_transfer_config", None)
-        for extra in uses(getattr(transfer, "kv_connector", None), getattr(transfer, "kv_connector_extra_config", {})):
+        for extra in uses(config):
             with assuming("its configuration has the cache's dtype"):
-                dtype = config.cache_config.cache_dtype
-                dtype = str(config.model_config.dtype if dtype == "auto" else dtype).removeprefix("torch.")
-            check(extra, dtype)
+                model, dtype = config.model_config, config.cache_config.cache_dtype
+                dtype = str(model.dtype if dtype == "auto" else dtype).removeprefix("torch.")
+            check(extra, dtype, any(getattr(model, kind, False) for kind in ("is_hybrid", "is_attention_free")))
         return config
 
     arguments.create_engine_config = create_and_check
