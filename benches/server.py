@@ -1,6 +1,7 @@
 """Whole servers on one GPU: no offloading, the engine's own and Longshore's, given the same requests.
 
     python benches/server.py vllm path/to/model --chart throughput.svg
+    python benches/server.py vllm path/to/model --mode own --mode lossy4 --fill 3
     python benches/server.py sglang path/to/model --mode own --mode page_major -- --page-size 64
 
 It needs an ordinary install of the engine, with Longshore in it. Arguments after `--` go to every server.
@@ -25,7 +26,7 @@ from server_engines import ENGINES, Server, Sizes
 LOGPROBS, FIRST_TOKEN, THROUGHPUT, RATES = TITLES = (
     "Logprobs after a host hit against a GPU hit, by the prefix's length",
     "First token in ms, when the prefix is new / evicted / on the GPU (the evicted one's share of host hits)",
-    "Chat in tokens a second (share of hits), by the chats' size over the host pool's",
+    "Chat in tokens a second (share of hits), by the chats' size over a plain host pool's",
     "Its loads / saves in GB/s, by the engine's metrics",
 )
 
@@ -102,6 +103,8 @@ def arguments() -> tuple[argparse.Namespace, list[str]]:
     options = parser.parse_args(words[:end])
     if options.mode and "page_major" in options.mode and options.engine == "vllm":
         parser.error("page_major is a setting under SGLang alone")
+    if set(options.mode or []) & set(Server.CODECS) and options.engine == "sglang":
+        parser.error("a codec is a mode under vLLM alone")
     return options, words[end + 1 :]
 
 

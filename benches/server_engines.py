@@ -38,7 +38,8 @@ class Reply:
 
 
 class Server(abc.ABC):
-    MODES = ("none", "own", "longshore", "packed", "page_major")
+    CODECS = ("lossy8", "lossy5", "lossy4")
+    MODES = ("none", "own", "longshore", "packed", "page_major", *CODECS)
     TRANSFERS: tuple[tuple[str, str], ...]
     """The metrics of the bytes and the seconds of loads, and then of saves."""
 
@@ -167,7 +168,7 @@ class VLLM(Server):
         extra: dict[str, Any] = {"cpu_bytes_to_use": ratio * tokens * token_bytes}
         if self._is_ours:
             extra |= {"spec_name": "LongshoreSpec", "spec_module_path": "longshore.integrations.vllm"}
-            extra["packed"] = self.mode == "packed"
+            extra |= {"codec": self.mode} if self.mode in self.CODECS else {"packed": self.mode == "packed"}
         if self.mode != "none":
             transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
             words += ["--kv-transfer-config", json.dumps(transfer)]

@@ -41,8 +41,10 @@ async def compare_logprobs(server: Server, lengths: Iterable[int]) -> dict[str, 
             verdict = "no host hit"
         elif other.logprobs == expected.logprobs:
             verdict = "the prefix makes no difference"
+        elif (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs):
+            verdict = "equal"
         else:
-            verdict = "equal" if (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs) else "DIFFERENT"
+            verdict = "different, as the code is lossy" if server.mode.startswith("lossy") else "DIFFERENT"
         verdicts[str(length)] = verdict
     return verdicts
 

@@ -24,6 +24,8 @@ extra = options.kv_transfer_config["kv_connector_extra_config"]
 # Under vLLM, a token is 128 bytes.
 gpu_tokens = options.max_total_tokens + options.kv_cache_memory_bytes // 128
 host_tokens = options.hicache_ratio * gpu_tokens + extra.get("cpu_bytes_to_use", 0) // 128
+if extra.get("codec") == "lossy4":
+    host_tokens, options.damage = 3.7 * host_tokens, True
 gpu, host, counts = collections.OrderedDict(), collections.OrderedDict(), collections.Counter()
 
 

@@ -62,6 +62,11 @@ def test_wrong_bytes_from_the_host_are_seen(benchmark, engine):
     assert rows(benchmark(engine, "--mode longshore -- --damage"), "longshore")[0] == ["DIFFERENT"] * 2
 
 
+def test_a_codec_reaches_the_server_with_the_same_bytes_and_chats(benchmark):
+    logprobs, _, chat, _ = rows(benchmark("vllm", "--mode lossy4"), "lossy4")
+    assert (logprobs, hits(chat)) == (["different, as the code is lossy"] * 2, [1, 1])
+
+
 def test_the_engines_own_figures_do_not_pass_for_ours(benchmark):
     done = benchmark("sglang", "--mode longshore -- --plug-in-is-off")
     assert done.returncode == 1 and "Longshore carries nothing in this server" in done.stderr
