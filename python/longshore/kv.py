@@ -154,6 +154,24 @@ class HostPool:
         """
         return self._pool.send(False, device_indices, host_indices, layers, stream)
 
+    def export_slots(self, host_indices: Any, *, stream: Any = None) -> bytes:
+        """These slots as bytes that can be stored, with their rows' shapes, types and code, and a checksum.
+
+        It first waits for `stream`, by default torch's current one. Wait yourself for saves on other streams.
+        """
+        return self._pool.export_slots(host_indices, stream)
+
+    def import_slots(self, host_indices: Any, data: Any, *, stream: Any = None) -> None:
+        """Puts exported slots into these. They may come from a pool of any size and layout with the same rows and code.
+
+        If `data` is damaged, cut short or of another format, it raises ValueError and writes nothing. Any buffer but
+        `bytes` is copied first, since it could change once it has been checked.
+
+        It first waits for `stream`, by default torch's current one. Wait yourself for other streams' transfers of
+        these slots.
+        """
+        self._pool.import_slots(host_indices, _frozen("data", data), stream)
+
     @property
     def slots(self) -> int:
         """How many slots it has."""
@@ -216,6 +234,13 @@ class _Choices:
         for option, value in (("name", self.name), ("carrier", self.carrier), ("codec", self.codec)):
             if not isinstance(value, str | None):
                 raise TypeError(f"{option}: expected a str or None, found {type(value)}")
+
+
+def _frozen(name: str, data: Any) -> bytes:
+    try:
+        return data if isinstance(data, bytes) else memoryview(data).tobytes()
+    except TypeError:
+        raise TypeError(f"{name}: expected bytes or another buffer, found {type(data)}") from None
 
 
 def _listed(name: str, layers: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 //! The codes: how a pool keeps rows. Each has a folder, with its sizes, its kernels and their twin for the CPU.
 
+mod exporter;
 mod launch;
 mod lossy;
 mod packed;
@@ -7,6 +8,7 @@ mod plain;
 
 use std::sync::Arc;
 
+pub(crate) use exporter::{Exporter, Writer};
 pub(crate) use launch::{IndexList, Launch, Program, Shift, Staged, Task, Variant};
 use longshore_runtime::{Device, Result};
 pub(crate) use packed::Region;
@@ -32,6 +34,9 @@ pub(crate) trait Coder: Send + Sync {
     /// What the copy engine carries of `rows`, which are the host's and lie in the route's `buffer`. `before`
     /// is the bytes of a slot that this coder's earlier pairs have.
     fn strips(&self, rows: &Rows, buffer: usize, before: u64) -> Option<Vec<Strip>>;
+
+    /// How `rows`, which are the host's, are exported and imported. `before` is as for [`Self::strips`].
+    fn exporter(&self, rows: &Rows, before: u64) -> Box<dyn Exporter>;
 
     /// Moves one row with the CPU, and returns the bytes that it took beyond [`Self::link_bytes`].
     ///

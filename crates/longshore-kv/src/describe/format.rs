@@ -113,6 +113,20 @@ impl Format {
         self.buffers().flat_map(|rows| &rows.spans)
     }
 
+    /// What a slot holds, wherever it lies. Exported slots are stored with this text, so it must never change.
+    pub fn text_of_a_slot(&self) -> String {
+        self.codec.map_or("no codec".into(), |codec| format!("{codec} in format 1")) + &self.text_of_rows()
+    }
+
+    fn text_of_rows(&self) -> String {
+        let describe = |run: &[Vec<RowFormat>]| {
+            let buffers: Vec<_> = run[0].iter().map(RowFormat::to_string).collect();
+            format!(", {} layers of ({})", run.len(), buffers.join(", "))
+        };
+        let contents = (!self.contents.is_empty()).then(|| format!(", holding {}", self.contents.escape_default()));
+        self.layers.chunk_by(PartialEq::eq).map(describe).chain(contents).collect()
+    }
+
     /// The layers of each band.
     pub fn bands(&self) -> impl Iterator<Item = &[Vec<RowFormat>]> {
         let bytes = |layer: &Vec<RowFormat>| layer.iter().map(|rows| rows.bytes as u64).fold(0, u64::saturating_add);
@@ -127,11 +141,7 @@ impl fmt::Display for Format {
         if self.page_slots > 1 {
             write!(f, " in pages of {}", self.page_slots)?;
         }
-        for run in self.layers.chunk_by(PartialEq::eq) {
-            let buffers: Vec<_> = run[0].iter().map(RowFormat::to_string).collect();
-            write!(f, ", {} layers of ({})", run.len(), buffers.join(", "))?;
-        }
-        if self.contents.is_empty() { Ok(()) } else { write!(f, ", holding {}", self.contents.escape_default()) }
+        f.write_str(&self.text_of_rows())
     }
 }
 

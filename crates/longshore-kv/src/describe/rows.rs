@@ -68,7 +68,7 @@ impl RowLayout {
     }
 
     /// A row's axes from its bytes outward, merged wherever one continues the other.
-    pub(super) fn axes(&self) -> Option<Vec<Axis>> {
+    pub(crate) fn axes(&self) -> Option<Vec<Axis>> {
         let mut axes = vec![Axis { count: self.segment_bytes()?, stride: 1 }];
         for &outer in self.segments.iter().rev().filter(|axis| axis.count > 1) {
             match axes.last_mut() {

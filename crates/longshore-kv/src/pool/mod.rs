@@ -2,6 +2,7 @@
 
 mod arrange;
 mod cache;
+mod export;
 mod host;
 mod options;
 
@@ -13,6 +14,7 @@ use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 
 use self::arrange::Arrangement;
 use self::cache::{Cache, Needs};
+use self::export::Contents;
 use self::host::{Host, Kept};
 pub use self::options::PoolOptions;
 use crate::codec::Coders;
@@ -28,6 +30,7 @@ use crate::transfer::{Transfer, Watchlist};
 /// load's stream wait for the save that it reads. Dropping the pool waits for its GPU.
 pub struct HostPool {
     host_layers: Vec<Vec<Rows>>,
+    contents: Contents,
     needs: Needs,
     slots: usize,
     bytes: usize,
@@ -72,6 +75,7 @@ impl HostPool {
         let saves = route(&saves, "host_indices", "device_indices")?;
         let loads = route(&loads, "device_indices", "host_indices")?;
         let [load_policy, save_policy] = dispatch::prepare([&loads, &saves], policy)?;
+        let contents = Contents::new(&options.format(&cache.parts()), &host.spans);
         let host_layers = match &options.host_layers {
             Some(given) => given.clone(),
             None if options.is_packed || options.codec.is_some() => vec![Vec::new(); layers.len()],
@@ -79,6 +83,7 @@ impl HostPool {
         };
         Ok(Self {
             host_layers,
+            contents,
             needs,
             slots: host.slots,
             bytes: host.bytes,

@@ -1,5 +1,6 @@
 //! What `longshore.kv` calls.
 
+mod export;
 mod memory;
 mod open;
 mod pool;

@@ -3,8 +3,8 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use longshore::Device;
 use longshore::kv::{self, PoolOptions, Rows};
+use longshore::{Device, Stream};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
@@ -13,7 +13,7 @@ use super::memory::{PinnedMemory, report};
 use super::open::OpenPool;
 use super::rows::{Named, host_rows, nested_arrays};
 use super::slots::Slots;
-use super::{Object, Transfer, layer_number};
+use super::{Object, Transfer, export, layer_number};
 use crate::detach::{call_back, detach};
 use crate::error::OrRaise;
 use crate::number::{count, flag, text};
@@ -140,6 +140,20 @@ impl HostPool {
         Ok(Transfer { transfer, device })
     }
 
+    fn export_slots<'py>(&self, host_indices: &Object<'py>, stream: Option<&Object<'py>>) -> PyResult<Object<'py>> {
+        let (py, slots) = (host_indices.py(), Slots::new("host_indices", host_indices)?);
+        let (open, indices, stream) = self.open_for(py, &slots, stream)?;
+        export::to_bytes(py, &open.pool, indices, &stream)
+    }
+
+    fn import_slots<'py>(&self, host_indices: &Object<'py>, data: &[u8], stream: Option<&Object<'py>>) -> PyResult<()> {
+        let (py, slots) = (host_indices.py(), Slots::new("host_indices", host_indices)?);
+        let (open, indices, stream) = self.open_for(py, &slots, stream)?;
+        let pool = &*open.pool;
+        detach(py, || pool.import_slots(indices, data, &stream))?;
+        open.note_written(py, true, None)
+    }
+
     /// Takes note of the views that were made from `memory` and `places`.
     fn note_views<'py>(&self, py: Python<'py>, host_layers: Vec<Object<'py>>) -> PyResult<()> {
         self.open()?.note_host_layers(py, &nested_arrays("host_layers", &host_layers)?)
@@ -186,6 +200,22 @@ impl HostPool {
         let open = OpenPool::new(py, &cache.arrays, host_layers, || detach(py, || kv::HostPool::new(rows, options)))?;
         let (slots, bytes, block_quota) = (open.pool.slots(), open.pool.bytes(), open.pool.block_quota());
         Ok(Self { pool: Mutex::new(Some(Arc::new(open))), slots, bytes, block_quota })
+    }
+
+    /// For a call that touches the host's side alone.
+    fn open_for<'a, 'py>(
+        &self,
+        py: Python<'py>,
+        slots: &'a Slots<'py>,
+        stream: Option<&Object<'py>>,
+    ) -> PyResult<(Arc<OpenPool>, kv::Indices<'a>, Stream)> {
+        let open = self.open()?;
+        let device = match open.pool.device() {
+            cpu if cpu.is_cpu() => torch::device_for(py, slots.array().into_iter(), stream)?,
+            gpu => gpu,
+        };
+        let (indices, stream) = (slots.indices(device)?, torch::stream(py, device, stream)?);
+        open.check(py).map(|()| (open, indices, stream))
     }
 
     fn open(&self) -> PyResult<Arc<OpenPool>> {

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use longshore_runtime::{Device, Result};
 pub(super) use spans::spans;
 
-use super::{Coder, Coders, Launch, Variant};
+use super::exporter::Strips;
+use super::{Coder, Coders, Exporter, Launch, Variant};
 use crate::describe::{Code, Place, Rows, Sides, Strand, Strip, Tiling, strands};
 use crate::error::TransferError;
 
@@ -89,6 +90,10 @@ impl Coder for Lossy {
         let (codes, tiles) = (Strip::of(rows, buffer)?, (rows.row_bytes() / self.tiling.code_bytes()) as u64);
         let place = self.extras(Place::new(rows, self.to_extras), tiles);
         Some(vec![codes, Strip { place, width: tiles * self.tiling.extra_bytes() as u64, ..codes }])
+    }
+
+    fn exporter(&self, rows: &Rows, before: u64) -> Box<dyn Exporter> {
+        Box::new(Strips(self.strips(rows, 0, before).expect("a pool keeps a row's codes in one run")))
     }
 
     unsafe fn move_row(&self, strand: &Strand, _: u64, slots: Sides<u64>) -> u64 {

@@ -1,6 +1,7 @@
 //! The packed code: bf16 in 12 bits a value, without loss. `docs/packing.md` describes the format.
 
 mod cpu;
+mod export;
 mod gpu;
 mod tile;
 
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::{Device, Result};
 
-use super::{Coder, Coders, Launch, Variant};
+use super::{Coder, Coders, Exporter, Launch, Variant};
 use crate::describe::{Code, Place, Rows, Sides, Strand, Strip, strands};
 
 /// The raw bytes of the 64 values that share a floor.
@@ -142,6 +143,11 @@ impl Coder for Packed {
             Strip { buffer, place, width: tiles * bytes, is_copied: is_copied.list()[n] }
         };
         Some((0..4).map(strip).collect())
+    }
+
+    fn exporter(&self, rows: &Rows, before: u64) -> Box<dyn Exporter> {
+        let strips = self.strips(rows, 0, before).and_then(|strips| strips.try_into().ok());
+        Box::new(Parts::<Strip>::from_list(strips.expect("each part is a strip")))
     }
 
     unsafe fn move_row(&self, strand: &Strand, _: u64, slots: Sides<u64>) -> u64 {

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 /// Any floor above this marks a wide tile.
-const HIGHEST_FLOOR: u8 = 240;
+pub(super) const HIGHEST_FLOOR: u8 = 240;
 const WIDE: u8 = 255;
 
 /// A tile's groups are stored in the order that suits a GPU's lanes.

@@ -1,10 +1,12 @@
 //! The plain code: a row's bytes as they are.
 
+mod export;
+
 use longshore_runtime::internal::racy;
 use longshore_runtime::{Device, Result, Source};
 
 use super::launch::{Program, StagedTask};
-use super::{Coder, Launch, Task, Variant};
+use super::{Coder, Exporter, Launch, Task, Variant};
 use crate::describe::{Code, LINE_BYTES, Rows, Sides, Strand, Strip};
 
 /// The rows that a thread has in flight: as many as its registers hold.
@@ -30,6 +32,10 @@ impl Coder for Plain {
 
     fn strips(&self, rows: &Rows, buffer: usize, _: u64) -> Option<Vec<Strip>> {
         Strip::of(rows, buffer).map(|strip| vec![strip])
+    }
+
+    fn exporter(&self, rows: &Rows, _: u64) -> Box<dyn Exporter> {
+        export::exporter(rows)
     }
 
     unsafe fn move_row(&self, strand: &Strand, unit: u64, slots: Sides<u64>) -> u64 {
