@@ -7,6 +7,7 @@ from pathlib import Path
 
 PROMISED = Path(__file__).with_name("public_names.txt")
 MODULES = ["", ".kv", ".jagged", ".integrations", ".integrations.sglang", ".integrations.torchrec", ".torch_ops"]
+MODULES += [".integrations.transformers"]
 
 
 def public_items():
