@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-STANDING_ALONE = ["README.md", "docs/kv.md", "docs/codes.md", "docs/export.md", "docs/packing.md"]
+STANDING_ALONE = [
+    "README.md",
+    "docs/kv.md",
+    "docs/codes.md",
+    "docs/export.md",
+    "docs/packing.md",
+    "docs/transformers.md",
+]
 RUNNING_ON = ["docs/dedup.md", "docs/memory.md"]  # A block uses the names of those before it.
 
 
