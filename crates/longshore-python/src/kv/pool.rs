@@ -211,7 +211,7 @@ impl HostPool {
     ) -> PyResult<(Arc<OpenPool>, kv::Indices<'a>, Stream)> {
         let open = self.open()?;
         let device = match open.pool.device() {
-            cpu if cpu.is_cpu() => torch::device_for(py, slots.array().into_iter(), stream)?,
+            cpu if cpu.is_cpu() => torch::device_for(py, slots.array(), stream)?,
             gpu => gpu,
         };
         let (indices, stream) = (slots.indices(device)?, torch::stream(py, device, stream)?);
