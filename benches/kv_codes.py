@@ -19,7 +19,7 @@ from longshore import kv
 
 BF16_CASES = {case.name: case for case in CASES if case.dtype == "bf16"}
 # The most that each may lose, as the length of the error over that of the values.
-WORST_ERRORS = {"packed": 0.0, "lossy8": 0.008, "lossy5": 0.06, "lossy4": 0.11}
+WORST_ERRORS = {"packed": 0.0, "exact": 0.0, "lossy8": 0.008, "lossy5": 0.06, "lossy4": 0.11}
 
 
 class Contest:

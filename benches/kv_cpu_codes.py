@@ -12,7 +12,7 @@ from longshore import kv
 
 TOKENS = 2048
 CODES: dict[str, Any] = {"packed": {"packed": True}} | {
-    name: {"codec": name} for name in ("lossy8", "lossy5", "lossy4")
+    name: {"codec": name} for name in ("exact", "lossy8", "lossy5", "lossy4")
 }
 
 

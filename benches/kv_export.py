@@ -19,6 +19,7 @@ CODES: dict[str, Any] = {
     "page_first": {},
     "page_major": {"layout": "page_major"},
     "packed": {"packed": True},
+    "exact": {"codec": "exact"},
     "lossy8": {"codec": "lossy8"},
     "lossy4": {"codec": "lossy4"},
 }

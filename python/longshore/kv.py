@@ -18,7 +18,7 @@ __all__ = ["HostPool", "Transfer", "copy_rows"]
 
 _Layout = Literal["page_first", "layer_first", "page_major"]
 _Carrier = Literal["kernel", "copy_engine"]
-_Codec = Literal["lossy8", "lossy5", "lossy4"]
+_Codec = Literal["exact", "lossy8", "lossy5", "lossy4"]
 _Fields = str | Sequence[str | Sequence[str | None] | None]
 
 
@@ -69,9 +69,10 @@ class HostPool:
             memory is freed when the last rank has gone, however it went.
         carrier: "kernel" or "copy_engine" uses that wherever it can be used, even where the other is
             faster. The default is `LONGSHORE_CARRIER`. `Transfer.carrier` tells what a transfer took.
-        codec: "lossy8", "lossy5" or "lossy4" keeps bf16, fp16 and fp8 rows in about so many bits a value,
-            WHICH LOSES PRECISION, so that more slots fit in the same memory. Rows that it cannot take stay
-            plain, with a warning. The pool has its own layout, and no `host_layers`.
+        codec: Fits more slots in the same memory. "exact" takes bf16, and gives back every bit; a save of more
+            than about a fiftieth of its pool waits for the stream. "lossy8", "lossy5" or "lossy4" keeps bf16,
+            fp16 and fp8 rows in about so many bits a value, WHICH LOSES PRECISION. Rows that it cannot take
+            stay plain, with a warning. The pool has its own layout, and no `host_layers`.
         fields: Which bytes of a row a codec may change, and as what type: "512 float8_e4m3fn, 16 bytes,
             64 bfloat16". They repeat to the row's end; give each head, or at least each token, its own.
             "bytes" alone keeps a whole array as it is. One text serves all arrays; or give a list shaped like
@@ -179,7 +180,7 @@ class HostPool:
 
     @property
     def nbytes(self) -> int:
-        """The host memory that it takes. Over memory of yours, that is the bytes of its rows."""
+        """The host memory that it takes, which grows if an exact pool's reserve does. Over yours, its rows' bytes."""
         return self._pool.bytes
 
     @property

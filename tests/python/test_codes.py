@@ -40,6 +40,29 @@ def test_a_tensors_own_type_is_coded(device, codec, dtype, carrier):
         assert 0.7 * ERRORS[codec] < error(buffer[:32], buffer[32:]) < 1.1 * ERRORS[codec]
 
 
+@pytest.mark.filterwarnings("error")
+def test_exact_gives_back_every_bit_and_grows_only_for_values_that_do_not_shrink(device, carrier):
+    layers = [tuple(torch.randn(2, 1024, 8, head, device=device).bfloat16()) for head in (80, 128)]
+    buffers, options = [buffer.view(torch.int16) for layer in layers for buffer in layer], {"codec": "exact"}
+    plain_bytes = sum(buffer[:512].nbytes for buffer in buffers)
+    assert kv.HostPool.slots_for(layers, plain_bytes, **options) >= 1.4 * 512
+    with kv.HostPool(layers, 512, 16, **options) as pool:
+        for least, most in ((0.7, 1 / 1.4), (1, 1.25)):
+            pool.save(range(512), range(512))
+            pool.load(range(512, 1024), range(512))
+            assert all(torch.equal(buffer[:512], buffer[512:]) for buffer in buffers)
+            assert least < pool.nbytes / plain_bytes < most
+            for buffer in buffers:
+                buffer.view(torch.uint8).random_()
+
+
+def test_exact_leaves_other_types_plain_with_a_warning():
+    keys = torch.randn(8, 128).half()
+    with pytest.warns(UserWarning, match=r"exact: 1 of 1 buffers will not be coded; .* holds float16, not bfloat16"):
+        round_trip([(keys,)], codec="exact")
+    assert torch.equal(keys[:4], keys[4:])
+
+
 def test_numpy_and_torch_lose_the_same(rng):
     array = rng.normal(size=(8, 2, 64)).astype(ml_dtypes.bfloat16)
     tensor = torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)

@@ -15,6 +15,7 @@ use crate::route::Route;
 use crate::transfer::{Queued, Size, Transfer, Watchlist};
 
 /// What a caller asks of a route.
+#[derive(Clone)]
 pub(crate) struct Call<'a> {
     pub indices: Sides<Indices<'a>>,
     /// Ascending and apart.
@@ -44,7 +45,7 @@ pub(crate) fn prepare<const N: usize>(routes: [&Route; N], policy: Policy) -> Re
 /// A failure that is found after this has returned goes on `watchlist`, and one from there stops this call.
 pub(crate) fn start(route: &Arc<Route>, call: &Call<'_>, watchlist: &Watchlist) -> Result<Transfer> {
     watchlist.check()?;
-    let count = check_lists(route, &call.indices)?;
+    let count = check(route, call)?;
     let queued = if route.device.is_cpu() { on_cpu(route, call) } else { on_gpu(route, call, count) }?;
 
     let of_each = |sum: fn(&Route, &Range<usize>) -> u64| {
@@ -57,28 +58,28 @@ pub(crate) fn start(route: &Arc<Route>, call: &Call<'_>, watchlist: &Watchlist) 
     Ok(Transfer::new(queued, size, route.list_names.zip(route.slots), watchlist))
 }
 
-/// Returns their length.
-fn check_lists(route: &Route, indices: &Sides<Indices<'_>>) -> Result<usize> {
+/// All that can be said of a call without reading its lists. Returns their length.
+pub(crate) fn check(route: &Route, Call { indices, stream, .. }: &Call<'_>) -> Result<usize> {
     let (Sides { dst, src }, Sides { dst: count, src: src_count }) =
         (route.list_names, indices.as_ref().map(Indices::len));
     if count != src_count {
         return Err(TransferError::UnequalLists { dst, dst_count: count, src, src_count }.into());
     }
     Indices::check_len(dst, count)?;
-    match route.list_names.zip(route.slots).both().find(|&(_, slots)| slots == 0) {
-        Some((list, _)) if count > 0 => Err(TransferError::NoSlots { list }.into()),
-        _ => Ok(count),
+    if let Some((list, _)) = route.list_names.zip(route.slots).both().find(|&(_, slots)| slots == 0 && count > 0) {
+        return Err(TransferError::NoSlots { list }.into());
     }
+    if !route.device.is_cpu() && stream.device() != route.device {
+        return Err(TransferError::StreamElsewhere { stream: stream.device(), rows: route.device }.into());
+    }
+    if !route.device.is_cpu() && stream.is_capturing()? {
+        return Err(TransferError::StreamCapturing.into());
+    }
+    Ok(count)
 }
 
 fn on_gpu(route: &Arc<Route>, call: &Call<'_>, count: usize) -> Result<Queued> {
     let Call { layer_by_layer, policy, stream, .. } = *call;
-    if stream.device() != route.device {
-        return Err(TransferError::StreamElsewhere { stream: stream.device(), rows: route.device }.into());
-    }
-    if stream.is_capturing()? {
-        return Err(TransferError::StreamCapturing.into());
-    }
     let lists = call.indices.as_ref().zip(route.list_names.zip(route.slots));
     let indices = lists.try_map(|(list, (name, slots))| list.resolve(name, slots, stream))?;
 

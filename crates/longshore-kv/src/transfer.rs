@@ -11,6 +11,7 @@ use longshore_runtime::internal::check_not_forked;
 use longshore_runtime::{Buffer, Event, Result, Stream};
 use parking_lot::Mutex;
 
+use crate::codec::{Overflow, Tally};
 use crate::describe::Sides;
 use crate::error::{ListName, TransferError};
 use crate::plan::Carrier;
@@ -30,13 +31,6 @@ pub(crate) struct Queued {
     pub carrier: Carrier,
 }
 
-/// The bytes that coded rows took on the link beyond the least.
-pub(crate) enum Overflow {
-    Counted(u64),
-    /// Pinned words, whose sum it is once the transfer has ended.
-    Tallied(Vec<Buffer>),
-}
-
 /// The bytes of some rows, and the least that they take on the link.
 pub(crate) struct Size {
     pub rows: u64,
@@ -52,7 +46,7 @@ pub struct Transfer {
     arrivals: Vec<(Range<usize>, Event)>,
     outcome: Arc<Outcome>,
     size: Size,
-    overflow: Overflow,
+    tally: Tally,
     carrier: Carrier,
 }
 
@@ -67,17 +61,28 @@ struct Outcome {
 impl Transfer {
     pub(crate) fn new(queued: Queued, size: Size, lists: Sides<(ListName, u64)>, watchlist: &Watchlist) -> Self {
         let Queued { start, arrivals, end, faults, overflow, carrier } = queued;
+        let tally = Tally { end: end.clone(), overflow };
         let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into() });
         if outcome.faults.is_some() {
             watchlist.is_used.store(true, Relaxed);
             watchlist.outcomes.lock().push_back(outcome.clone());
         }
-        Self { start, arrivals, outcome, size, overflow, carrier }
+        Self { start, arrivals, outcome, size, tally, carrier }
     }
 
     /// Gives its groups of layers the numbers that the caller knows them by.
     pub(crate) fn renumbered(mut self, number: impl Fn(&Range<usize>) -> Range<usize>) -> Self {
         self.arrivals.iter_mut().for_each(|(layers, _)| *layers = number(layers));
+        self
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        self.tally.clone()
+    }
+
+    /// For one whose bad indices another transfer will report.
+    pub(crate) fn unheeded(self) -> Self {
+        self.outcome.reported.store(true, Relaxed);
         self
     }
 
@@ -118,14 +123,7 @@ impl Transfer {
     /// The bytes that crossed the link for them, which only packing or a codec makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
-        if matches!(self.overflow, Overflow::Tallied(_)) {
-            check_not_forked()?;
-        }
-        let overflow = || match &self.overflow {
-            Overflow::Counted(bytes) => *bytes,
-            Overflow::Tallied(tallies) => tallies.iter().map(sum_of_words).sum(),
-        };
-        Ok(self.outcome.end.is_complete()?.then(|| self.size.link + overflow()))
+        Ok(self.tally.peek()?.map(|overflow| self.size.link + overflow))
     }
 
     /// Its time from its turn on the stream to its end, or `None` if it has not ended.
@@ -138,11 +136,6 @@ impl fmt::Debug for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Transfer").field("bytes", &self.bytes()).finish_non_exhaustive()
     }
-}
-
-fn sum_of_words(words: &Buffer) -> u64 {
-    // SAFETY: tallies are aligned words of coherent host memory.
-    (0..words.len() / 8).map(|n| unsafe { (words.address() as *const u64).add(n).read_volatile() }).sum()
 }
 
 impl Outcome {

@@ -12,7 +12,7 @@ use longshore_testing::{alone, devices, gpu};
 use longshore_virtual_gpu::VirtualGpu;
 use xxhash_rust::xxh3::xxh3_128;
 
-const CODES: [&str; 5] = ["plain", "packed", "lossy8", "lossy5", "lossy4"];
+const CODES: [&str; 6] = ["plain", "packed", "exact", "lossy8", "lossy5", "lossy4"];
 const TOKENS: usize = 40;
 
 fn options(code: &str, slots: usize) -> PoolOptions {
@@ -73,6 +73,7 @@ fn each_code_writes_and_reads_its_golden_file() {
     let golden: [&[u8]; CODES.len()] = [
         include_bytes!("data/plain.slots"),
         include_bytes!("data/packed.slots"),
+        include_bytes!("data/exact.slots"),
         include_bytes!("data/lossy8.slots"),
         include_bytes!("data/lossy5.slots"),
         include_bytes!("data/lossy4.slots"),
@@ -119,7 +120,7 @@ fn the_bytes_depend_on_the_rows_alone() {
             for (layout, page_slots) in LAYOUTS.into_iter().flat_map(|layout| [(layout, 1), (layout, 7)]) {
                 let size = random.usize(TOKENS..200);
                 let pool = HostPool::new(&cache, &options(code, size).layout(layout).page_slots(page_slots)).unwrap();
-                let mut noise = vec![0; pool.bytes()];
+                let mut noise = vec![0; pool.memory().unwrap().len()];
                 random.fill(&mut noise);
                 let context = format!("{code}, {layout:?}, pages of {page_slots}, on {}", stream.device());
 

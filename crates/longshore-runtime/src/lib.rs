@@ -57,8 +57,8 @@ pub mod internal {
     pub use crate::device::state;
     pub use crate::fork::check_not_forked;
     pub use crate::memory::{
-        ONE_PIECE, Piece, allocate_without_waiting, available_bytes, pieces, pinned_scratch, registered, scratch,
-        shared,
+        ONE_PIECE, Piece, Shared, allocate_without_waiting, available_bytes, check_fits, pieces, pinned_scratch,
+        registered, scratch,
     };
     pub use crate::parallel::parallel;
     pub use crate::platform::running_platforms;

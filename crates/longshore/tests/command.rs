@@ -89,6 +89,7 @@ fn the_benchmark_shows_a_codecs_ratio_and_error() {
         (&["--codec", "lossy4", "--case", "llama70b-tp8-p1"][..], 3.75, 0.094),
         (&["--codec", "lossy5", "--case", "deepseek32-fp8-p64"], 1.66, 0.05),
         (&["--codec", "lossy8", "--shape", "2x2048+132", "--kv-dtype", "fp16"], 1.83, 0.006),
+        (&["--codec", "exact", "--shape", "64x2048"], 1.39, 0.0),
         (&["--codec", "lossy8", "--case", "deepseek-fp8-p64"], 1.0, 0.0),
         (&["--codec", "lossy4", "--shape", "2x2048", "--kv-dtype", "fp32"], 1.0, 0.0),
     ] {

@@ -23,7 +23,12 @@ pub(crate) trait Exporter: Send + Sync {
     /// has been compared yet. Every block is checked before the first is imported.
     fn check(&self, count: usize, data: &[u8]) -> Option<usize>;
 
-    /// The block has passed [`Self::check`], and no slot comes twice.
+    /// What importing a block that has passed [`Self::check`] takes of the pool's reserve.
+    fn reserve_bytes(&self, _count: usize, _block: &[u8]) -> usize {
+        0
+    }
+
+    /// The block has passed [`Self::check`], the reserve has admitted it, and no slot comes twice.
     unsafe fn import(&self, slots: &[i64], block: &[u8]);
 }
 

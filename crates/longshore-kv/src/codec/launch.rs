@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::state;
-use longshore_runtime::{Buffer, Device, Kernel, Result, Source, Stream};
+use longshore_runtime::{Device, Kernel, Result, Source, Stream};
 use parking_lot::Mutex;
 
+use super::Tallies;
 use crate::describe::{Code, Direction, Strand};
 use crate::plan::{Grid, StagingLayout};
 
@@ -111,8 +112,7 @@ pub(crate) struct Launch<'a> {
     /// For one whose arithmetic holds it back, and not the link.
     pub coding_grid: Grid,
     pub staged: Option<Staged<'a>>,
-    /// Receives pinned words, whose sum will be the bytes that the rows took beyond the least.
-    pub tallies: &'a mut Vec<Buffer>,
+    pub tallies: &'a mut Tallies,
 }
 
 /// Staging memory, where it stands in for the host. The host's indices are then all valid.

@@ -1,17 +1,23 @@
 //! The codes: how a pool keeps rows. Each has a folder, with its sizes, its kernels and their twin for the CPU.
 
+mod exact;
 mod exporter;
 mod launch;
 mod lossy;
 mod packed;
+mod parts;
 mod plain;
+mod spans;
+mod tally;
 
 use std::sync::Arc;
 
+pub(crate) use exact::{Admission, Annex, Reserve, ReserveCell, ReserveSize};
 pub(crate) use exporter::{Exporter, Writer};
 pub(crate) use launch::{IndexList, Launch, Program, Shift, Staged, Task, Variant};
 use longshore_runtime::{Device, Result};
 pub(crate) use packed::Region;
+pub(crate) use tally::{Overflow, Tallies, Tally};
 
 use crate::describe::{Code, Codec, Rows, Sides, Span, Strand, Strip, strands};
 use crate::error::TransferError;
@@ -61,11 +67,13 @@ pub(crate) fn plain() -> Arc<dyn Coder> {
 pub(crate) struct Coders {
     pub saver: Arc<dyn Coder>,
     pub loader: Arc<dyn Coder>,
+    /// For a code with a reserve: a saver that writes nothing, and only tallies.
+    pub gauge: Option<Arc<dyn Coder>>,
 }
 
 impl Coders {
     pub fn plain() -> Self {
-        Self { saver: plain(), loader: plain() }
+        Self { saver: plain(), loader: plain(), gauge: None }
     }
 }
 
@@ -73,7 +81,7 @@ impl Coders {
 pub(crate) fn spans(codec: Option<Codec>, is_packed: bool, rows: &Rows) -> Result<Vec<Span>, String> {
     let whole = |code| vec![Span::whole(rows.row_bytes(), code)];
     match codec {
-        Some(codec) => lossy::spans(codec, rows),
+        Some(codec) => spans::spans(codec, rows),
         None if is_packed => packed::objection(rows).map_or_else(|| Ok(whole(Code::Packed)), Err),
         None => Ok(whole(Code::Plain)),
     }

@@ -7,10 +7,12 @@ use longshore_runtime::{Error, Result};
 
 use super::Float;
 
-/// A code that lets a pool hold more slots in the same memory. It prints as `lossy8`, `lossy5` or `lossy4`.
+/// A code that lets a pool hold more slots in the same memory. It prints as `exact`, `lossy8`, `lossy5` or `lossy4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Codec {
+    /// Loses nothing: 11.4 bits a value, for bf16 alone. Values that are unlike a model's take more.
+    Exact,
     /// **Loses precision**: 8.25 bits a value, with an error of about 0.6%.
     Lossy8,
     /// **Loses precision**: 5.25 bits a value, with an error of about 5%.
@@ -20,21 +22,22 @@ pub enum Codec {
 }
 
 impl Codec {
-    const ALL: [Self; 3] = [Self::Lossy8, Self::Lossy5, Self::Lossy4];
+    const ALL: [Self; 4] = [Self::Exact, Self::Lossy8, Self::Lossy5, Self::Lossy4];
 
-    /// Of a value, without its tile's scale.
-    pub(crate) fn bits(self) -> usize {
+    /// Of a value, without its tile's scale. `None` unless it is lossy.
+    pub(crate) fn bits(self) -> Option<usize> {
         match self {
-            Self::Lossy8 => 8,
-            Self::Lossy5 => 5,
-            Self::Lossy4 => 4,
+            Self::Exact => None,
+            Self::Lossy8 => Some(8),
+            Self::Lossy5 => Some(5),
+            Self::Lossy4 => Some(4),
         }
     }
 }
 
 impl fmt::Display for Codec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("lossy{}", self.bits()))
+        f.pad(&self.bits().map_or("exact".into(), |bits| format!("lossy{bits}")))
     }
 }
 
@@ -57,8 +60,21 @@ pub(crate) enum Code {
     Plain,
     /// bf16 in 12 bits a value: format 1 of `docs/packing.md`.
     Packed,
-    /// Format 1 of `docs/codes.md`.
+    /// Each is format 1 of `docs/codes.md`.
+    Exact(Cell),
     Lossy(Tiling),
+}
+
+/// The exact code, for one size of cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Cell {
+    /// The tiles of 64 values that share their spare bits.
+    pub tiles: usize,
+}
+
+impl Cell {
+    /// As many as the narrowest wave can code.
+    pub const MOST_TILES: usize = 16;
 }
 
 /// A lossy code, for one type and one size of tile.

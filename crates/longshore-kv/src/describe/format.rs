@@ -7,7 +7,7 @@ use std::str::FromStr;
 use longshore_runtime::{Error, Result};
 
 use super::rows::RowType;
-use super::{Code, Codec, Rows, Span, Tiling};
+use super::{Cell, Code, Codec, Rows, Span, Tiling};
 
 /// Raised whenever a pool of some format would put a byte elsewhere, or the text of a format changes.
 const VERSION: u32 = 1;
@@ -78,7 +78,7 @@ pub(crate) fn even_parts(layer_bytes: &[u64], parts: u64) -> Vec<Range<usize>> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RowFormat {
     pub bytes: usize,
-    /// They cover the row. Only a lossy code makes more than one.
+    /// They cover the row. Only a codec makes more than one.
     pub spans: Vec<Span>,
     row_type: Option<RowType>,
 }
@@ -156,6 +156,7 @@ impl fmt::Display for RowFormat {
             Code::Lossy(Tiling { float, values, .. }) => {
                 format!("{} {} in tiles of {values}", span.len / float.bytes, float.name)
             }
+            Code::Exact(Cell { tiles }) => format!("{} bfloat16 in cells of {tiles} tiles", span.len / 2),
             _ => format!("{} bytes", span.len),
         };
         match self.spans[..] {

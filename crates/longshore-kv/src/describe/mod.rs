@@ -10,7 +10,7 @@ mod strip;
 mod values;
 
 pub use code::Codec;
-pub(crate) use code::{Code, Span, Tiling};
+pub(crate) use code::{Cell, Code, Span, Tiling};
 pub use format::Layout;
 pub(crate) use format::{BANDS, Format, RowFormat, even_parts};
 pub use indices::{Index, Indices};

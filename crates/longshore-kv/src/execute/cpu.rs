@@ -6,10 +6,11 @@ use longshore_runtime::internal::parallel;
 use longshore_runtime::{Device, EventOptions, Result, Stream};
 use rayon::prelude::*;
 
+use crate::codec::Overflow;
 use crate::describe::Sides;
 use crate::plan::Carrier;
 use crate::route::Route;
-use crate::transfer::{Overflow, Queued};
+use crate::transfer::Queued;
 
 /// Less than this is not worth waking another core for.
 const TASK_BYTES: u64 = 256 << 10;

@@ -14,7 +14,7 @@ pub(super) fn for_copy_engine(geometry: &Geometry, costs: CopyCosts, request: Re
     }
     let bytes = geometry.row_bytes(&(0..geometry.layer_bytes.len())).saturating_mul(count);
     let mut parts = if bytes < 32 * MIB { 1 } else { BANDS.min(1 << (bytes / (8 * MIB)).ilog2()) };
-    if geometry.has_code(|code| matches!(code, Code::Lossy(_))) {
+    if geometry.has_code(|code| matches!(code, Code::Exact(_) | Code::Lossy(_))) {
         // Its pages are small, and each part of one is a copy.
         let page_slots = geometry.by_page.as_ref().map_or(1, |view| view.unit_slots as u64);
         let page_bytes = geometry.link_bytes(&(0..geometry.pairs.len())).saturating_mul(page_slots);

@@ -93,6 +93,11 @@ impl Policy {
         Self { carrier: Some(Carrier::Kernel), ..self }
     }
 
+    /// For transfers whose kernels stay within the GPU, and so need no quota but the user's.
+    pub fn off_the_link(self) -> Self {
+        Self { block_quota: if self.is_users_quota { self.block_quota } else { u32::MAX }, ..self.with_kernel_alone() }
+    }
+
     /// Whether the copy engine is worth considering for `count` slots. A kernel starts some 20 µs sooner.
     pub fn may_copy(self, geometry: &Geometry, layers: &[Range<usize>], count: u64) -> bool {
         let least = match self.carrier {

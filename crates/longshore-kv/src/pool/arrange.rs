@@ -2,19 +2,21 @@
 
 use std::cmp::Reverse;
 
-use crate::codec::{Coders, Region};
-use crate::describe::{Code, Format, LINE_BYTES, Layout, RowFormat, RowLayout, Span};
+use crate::codec::{Coders, Region, ReserveCell, ReserveSize};
+use crate::describe::{Code, Codec, Format, LINE_BYTES, Layout, RowFormat, RowLayout, Span};
 
 const LINE: usize = LINE_BYTES as usize;
 
-/// What each page of a pool with a codec keeps free at its end, for a checksum.
+/// What each page of a pool with no reserve keeps free at its end, for a checksum.
 const CHECKSUM_BYTES: usize = 16;
 
 pub(super) struct Arrangement {
-    /// For each span of each buffer. Of a packed one it says only where the records lie, and of a lossy one where
+    /// For each span of each buffer. Of a packed one it says only where the records lie, and of a coded one where
     /// the codes do.
     pub places: Vec<(RowLayout, Coders)>,
     pub bytes: usize,
+    /// For a pool with the exact code. It lies apart, and is not among the bytes.
+    pub reserve: Option<(ReserveSize, ReserveCell)>,
 }
 
 impl Arrangement {
@@ -22,6 +24,11 @@ impl Arrangement {
     pub fn of(format: &Format) -> Option<Self> {
         let arranged = if format.codec.is_some() { Self::in_whole_pages(format) } else { Self::by_layout(format) };
         arranged.filter(|arranged| isize::try_from(arranged.bytes).is_ok())
+    }
+
+    /// What a new pool takes.
+    pub fn all_bytes(&self) -> usize {
+        self.bytes + self.reserve.as_ref().map_or(0, |(size, _)| size.first_bytes())
     }
 
     /// First the plain rows, in the format's layout, and then the packed ones' records.
@@ -44,13 +51,14 @@ impl Arrangement {
                 Some((place.slot_stride(region.record_bytes as isize), region.coders.clone()))
             }
         });
-        Some(Self { places: places.collect::<Option<_>>()?, bytes })
+        Some(Self { places: places.collect::<Option<_>>()?, bytes, reserve: None })
     }
 
     /// A page has all that its slots hold, band after band, so that a load's groups are runs of it. Within a band
     /// the best aligned runs come first, which leaves no gaps.
     fn in_whole_pages(format: &Format) -> Option<Self> {
         let widths = |span: &Span| match span.code {
+            Code::Exact(cell) => cell.widths(span.bytes()).into(),
             Code::Lossy(tiling) => tiling.widths(span.bytes()).into(),
             _ => vec![span.bytes()],
         };
@@ -67,21 +75,23 @@ impl Arrangement {
                 end = starts[n].checked_add(len)?;
             }
         }
-        // Pages start on a line wherever that wastes under 1%.
-        let page =
-            end.checked_add(CHECKSUM_BYTES)?.checked_next_multiple_of(if end >= 128 * LINE { LINE } else { 16 })?;
+        // Pages start on a line wherever that wastes under 1%, or under 0.1% where a reserve has better use for it.
+        let (checksum, lines) = if format.codec == Some(Codec::Exact) { (0, 1024) } else { (CHECKSUM_BYTES, 128) };
+        let page = end.checked_add(checksum)?.checked_next_multiple_of(if end >= lines * LINE { LINE } else { 16 })?;
 
-        let mut starts = starts.into_iter();
+        let (mut starts, reserve) = (starts.into_iter(), ReserveCell::default());
         let places = format.spans().map(|span| {
             let start = starts.next()?;
             let coders = match span.code {
+                Code::Exact(cell) => cell.coders(starts.next()?.wrapping_sub(start) as isize, &reserve),
                 Code::Lossy(tiling) => tiling.coders(starts.next()?.wrapping_sub(start) as isize),
                 _ => Coders::plain(),
             };
             Some((rows_in_pages(format, widths(span)[0], start, page as isize), coders))
         });
-        let bytes = page.checked_mul(format.slots.div_ceil(format.page_slots))?;
-        Some(Self { places: places.collect::<Option<_>>()?, bytes })
+        let (places, bytes) =
+            (places.collect::<Option<_>>()?, page.checked_mul(format.slots.div_ceil(format.page_slots))?);
+        Some(Self { places, bytes, reserve: ReserveSize::of(format, bytes).map(|size| (size, reserve)) })
     }
 }
 

@@ -5,14 +5,16 @@ use longshore_runtime::{Device, Error, Result};
 use super::PoolOptions;
 use super::arrange::Arrangement;
 use super::cache::{Cache, Position};
-use crate::codec::Coders;
+use crate::codec::{Coders, Reserve, ReserveCell};
 use crate::describe::Rows;
 
 pub(super) struct Host {
     /// In the order of the cache's buffers. Only a codec cuts one into several.
     pub spans: Vec<Kept>,
     pub slots: usize,
+    /// Without the reserve.
     pub bytes: usize,
+    pub reserve: Option<ReserveCell>,
     /// Whether the bytes between the rows may be overwritten.
     pub owns_padding: bool,
 }
@@ -32,10 +34,15 @@ impl Host {
             return Err(Error::invalid("slots", "it must be at least 1"));
         }
         let format = options.format(&cache.parts());
-        let Arrangement { places, bytes } = Arrangement::of(&format)
+        let Arrangement { places, bytes, reserve } = Arrangement::of(&format)
             .ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
         warn_of_plain_rows(cache, options);
-        let memory = options.memory(device, &format, bytes)?;
+        let room = reserve.as_ref().map_or(0, |(size, _)| size.annex_bytes());
+        let (memory, annex) = options.memory(device, &format, bytes, room)?;
+        if let Some((size, cell)) = &reserve {
+            cell.open(Reserve::new(*size, device, memory.clone(), annex, options.name.is_some())?);
+        }
+        let reserve = reserve.map(|(_, cell)| cell);
 
         let buffers = cache.buffers().zip(format.buffers());
         let spans = buffers.flat_map(|(buffer, own)| own.spans.iter().map(move |span| (buffer, span)));
@@ -43,7 +50,7 @@ impl Host {
             let in_cache = rows.span(span).expect("a code chooses only spans that can be cut");
             Ok(Kept { part, position, in_cache, on_host: Rows::new(memory.clone(), place)?, coders })
         });
-        Ok(Self { spans: spans.collect::<Result<_>>()?, slots: options.slots, bytes, owns_padding: true })
+        Ok(Self { spans: spans.collect::<Result<_>>()?, slots: options.slots, bytes, reserve, owns_padding: true })
     }
 
     pub fn borrow(cache: &Cache<'_>, host_layers: &[Vec<Rows>]) -> Self {
@@ -57,7 +64,7 @@ impl Host {
         let slots = spans.iter().map(|span| span.on_host.slots()).min().unwrap_or_default();
         let bytes =
             spans.iter().map(|span| span.on_host.row_bytes().saturating_mul(slots)).fold(0, usize::saturating_add);
-        Self { spans, slots, bytes, owns_padding: false }
+        Self { spans, slots, bytes, reserve: None, owns_padding: false }
     }
 }
 

@@ -3,6 +3,7 @@
 mod arrange;
 mod cache;
 mod export;
+mod gate;
 mod host;
 mod options;
 
@@ -15,9 +16,10 @@ use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 use self::arrange::Arrangement;
 use self::cache::{Cache, Needs};
 use self::export::Contents;
+use self::gate::Gate;
 use self::host::{Host, Kept};
 pub use self::options::PoolOptions;
-use crate::codec::Coders;
+use crate::codec::{Coders, Reserve};
 use crate::describe::{Indices, Rows, Sides};
 use crate::dispatch::{self, Call};
 use crate::plan::Policy;
@@ -36,6 +38,7 @@ pub struct HostPool {
     bytes: usize,
     saves: ReadyRoute,
     loads: ReadyRoute,
+    gate: Option<Gate>,
     watchlist: Watchlist,
 }
 
@@ -63,7 +66,7 @@ impl HostPool {
 
         let (mut saves, mut loads) = (Vec::new(), Vec::new());
         for &Kept { part, position, ref in_cache, on_host: ref rows, ref coders } in &host.spans {
-            let (name, Coders { saver, loader }) = (cache.name(position), coders.clone());
+            let (name, Coders { saver, loader, .. }) = (cache.name(position), coders.clone());
             let names = Sides { dst: format!("host_{name}"), src: name.clone() };
             saves.push(Pair { layer: part, rows: Sides { dst: rows, src: in_cache }, names, coder: saver });
             let names = Sides { dst: name.clone(), src: format!("host_{name}") };
@@ -72,7 +75,9 @@ impl HostPool {
         let route = |pairs: &[Pair<'_>], dst, src| {
             Route::new(device, needs.parts(), pairs, Sides { dst, src }, host.owns_padding)
         };
-        let saves = route(&saves, "host_indices", "device_indices")?;
+        let (save_pairs, saves) = (&saves, route(&saves, "host_indices", "device_indices")?);
+        let gate = host.reserve.map(|reserve| Gate::new(reserve, &host.spans, save_pairs, &saves, policy));
+        let gate = gate.transpose()?;
         let loads = route(&loads, "device_indices", "host_indices")?;
         let [load_policy, save_policy] = dispatch::prepare([&loads, &saves], policy)?;
         let contents = Contents::new(&options.format(&cache.parts()), &host.spans);
@@ -89,6 +94,7 @@ impl HostPool {
             bytes: host.bytes,
             saves: ReadyRoute { route: Arc::new(saves), policy: save_policy },
             loads: ReadyRoute { route: Arc::new(loads), policy: load_policy },
+            gate,
             watchlist: Watchlist::default(),
         })
     }
@@ -118,7 +124,7 @@ impl HostPool {
         while fitting < most {
             let pages = most - (most - fitting) / 2;
             format.slots = pages * page_slots;
-            match Arrangement::of(&format).is_some_and(|pool| pool.bytes <= bytes) {
+            match Arrangement::of(&format).is_some_and(|pool| pool.all_bytes() <= bytes) {
                 true => fitting = pages,
                 false => most = pages - 1,
             }
@@ -181,9 +187,10 @@ impl HostPool {
         self.slots
     }
 
-    /// The host memory that it takes. Over the caller's memory, that is the bytes of its rows.
+    /// The host memory that it takes. Over the caller's memory, that is the bytes of its rows. With
+    /// [`Codec::Exact`](crate::Codec::Exact), it grows as the reserve does.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.reserve().map_or(0, Reserve::bytes)
     }
 
     /// Lets a test read and damage a pool that has no rows to show.
@@ -215,16 +222,32 @@ impl HostPool {
         Ok(self.watchlist.check()?)
     }
 
+    fn reserve(&self) -> Option<&Reserve> {
+        self.gate.as_ref().map(Gate::reserve)
+    }
+
     fn send(
         &self,
         ready: &ReadyRoute,
         indices: Sides<Indices<'_>>,
         layers: impl IntoIterator<Item = usize>,
-        layer_by_layer: bool,
+        is_load: bool,
         stream: &Stream,
     ) -> Result<Transfer> {
-        let call = Call { indices, layers: self.needs.parts_of(layers)?, layer_by_layer, policy: ready.policy, stream };
-        Ok(dispatch::start(&ready.route, &call, &self.watchlist)?.renumbered(|parts| self.needs.completed_by(parts)))
+        let call = Call {
+            indices,
+            layers: self.needs.parts_of(layers)?,
+            layer_by_layer: is_load,
+            policy: ready.policy,
+            stream,
+        };
+        let start = || dispatch::start(&ready.route, &call, &self.watchlist);
+        let transfer = match &self.gate {
+            Some(gate) if is_load => gate.reserve().catch_up().and_then(|()| start()),
+            Some(gate) => gate.admit(&call, start),
+            None => start(),
+        };
+        Ok(transfer?.renumbered(|parts| self.needs.completed_by(parts)))
     }
 }
 

@@ -1,12 +1,13 @@
 //! How a pool is made, and where its memory comes from.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use longshore_runtime::internal::{ONE_PIECE, registered, shared};
+use longshore_runtime::internal::{ONE_PIECE, Shared, check_fits, registered};
 use longshore_runtime::{Buffer, Device, Error, Result};
 
-use crate::codec;
+use crate::codec::{self, Annex, ReserveSize};
 use crate::describe::{Code, Codec, Format, Layout, Rows, Span};
 use crate::plan::Carrier;
 
@@ -26,7 +27,7 @@ pub struct PoolOptions {
     progress: Option<Progress>,
     pub(super) warn: fn(&str),
     piece_bytes: usize,
-    name: Option<String>,
+    pub(super) name: Option<String>,
     contents: String,
 }
 
@@ -88,9 +89,12 @@ impl PoolOptions {
         Self { is_packed: packed, ..self }
     }
 
-    /// Keeps rows of bf16, fp16 or fp8 in fewer bits, **which loses precision**, so that more slots fit in the same
-    /// memory and cross the link faster. [`Rows::made_of`] says which bytes may be coded. Rows that the codec cannot
-    /// take stay plain, and a warning says why.
+    /// Keeps rows of bf16, fp16 or fp8 in fewer bits, so that more slots fit in the same memory and cross the link
+    /// faster. **Each but [`Codec::Exact`] loses precision.** [`Rows::made_of`] says which bytes may be coded. Rows that
+    /// the codec cannot take stay plain, and a warning says why.
+    ///
+    /// With [`Codec::Exact`], values that do not shrink overflow into a reserve, which grows if it must. A save of more
+    /// than about a fiftieth of the pool waits for its stream, to find what it needs.
     ///
     /// Whatever the layout, each page is then one run of bytes, with all that its slots hold.
     pub fn codec(self, codec: Codec) -> Self {
@@ -168,12 +172,22 @@ impl PoolOptions {
         }
     }
 
-    pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize) -> Result<Buffer> {
+    /// The pool's `bytes`, and an annex that can give it `room` more.
+    pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize, room: usize) -> Result<(Buffer, Annex)> {
         let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
-        match &self.name {
-            Some(name) => shared(device, name, &format.to_string(), "slots", bytes, self.piece_bytes, &progress),
-            None => registered(device, "slots", bytes, self.piece_bytes, &progress),
-        }
+        let Some(name) = &self.name else {
+            let annex = |device, range: Range<usize>| registered(device, "reserve", range.len(), ONE_PIECE, &|_| ());
+            return Ok((registered(device, "slots", bytes, self.piece_bytes, &progress)?, Box::new(annex)));
+        };
+        // It is shared as the pool is, so that it outlives whichever process first needed it.
+        let start = if room > 0 { bytes.next_multiple_of(ReserveSize::ALIGNMENT) } else { bytes };
+        let shared = Shared::open(device, name, &format.to_string(), "slots", bytes, start - bytes + room)?;
+        let memory = shared.pin(device, 0..bytes, self.piece_bytes, &progress)?;
+        let annex = move |device, range: Range<usize>| {
+            check_fits("reserve", range.len())?;
+            shared.pin(device, start + range.start..start + range.end, ONE_PIECE, &|_| ())
+        };
+        Ok((memory, Box::new(annex)))
     }
 }
 

@@ -74,8 +74,7 @@ pub struct HostPool {
     pool: Mutex<Option<Arc<OpenPool>>>,
     #[pyo3(get)]
     slots: usize,
-    #[pyo3(get)]
-    bytes: usize,
+    first_bytes: usize,
     #[pyo3(get)]
     block_quota: u32,
 }
@@ -176,6 +175,11 @@ impl HostPool {
     }
 
     #[getter]
+    fn bytes(&self) -> usize {
+        self.open().map_or(self.first_bytes, |open| open.pool.bytes())
+    }
+
+    #[getter]
     fn is_closed(&self) -> bool {
         self.pool.lock().is_none()
     }
@@ -199,7 +203,7 @@ impl HostPool {
         let rows = &cache.rows;
         let open = OpenPool::new(py, &cache.arrays, host_layers, || detach(py, || kv::HostPool::new(rows, options)))?;
         let (slots, bytes, block_quota) = (open.pool.slots(), open.pool.bytes(), open.pool.block_quota());
-        Ok(Self { pool: Mutex::new(Some(Arc::new(open))), slots, bytes, block_quota })
+        Ok(Self { pool: Mutex::new(Some(Arc::new(open))), slots, first_bytes: bytes, block_quota })
     }
 
     /// For a call that touches the host's side alone.

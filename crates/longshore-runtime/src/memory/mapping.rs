@@ -137,7 +137,7 @@ fn room_in_container(limit: &str, statistics: &str) -> Option<u64> {
 }
 
 /// Refuses what the kernel would grant, only to kill the process when the pages are touched.
-pub(super) fn check_fits(argument: &str, len: usize) -> Result<()> {
+pub fn check_fits(argument: &str, len: usize) -> Result<()> {
     let available = available_bytes();
     if len as u64 <= available {
         return Ok(());

@@ -31,8 +31,10 @@ pub(super) struct Segment {
 impl Segment {
     /// `len` zeroed bytes that only this user can attach.
     pub fn create(len: usize) -> io::Result<Self> {
+        // Some of it may never be touched, so it is for the caller to see that the rest fits.
+        let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | i32::from(OWNER_ONLY);
         // SAFETY: the call takes only numbers.
-        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::IPC_CREAT | i32::from(OWNER_ONLY)) };
+        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, flags) };
         if id < 0 {
             return Err(io::Error::last_os_error());
         }

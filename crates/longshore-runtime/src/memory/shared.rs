@@ -1,6 +1,8 @@
 //! Host memory that several processes open by name, each for its own GPU.
 
 use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
@@ -43,34 +45,47 @@ impl Device {
     /// What one process's stream has written, another may read once the first has waited for that
     /// stream. Telling it so is up to the callers.
     pub fn open_shared(self, name: &str, len: usize, layout: &str) -> Result<Buffer> {
-        shared(self, name, layout, "len", len, ONE_PIECE, &|_| ())
+        Shared::open(self, name, layout, "len", len, 0)?.pin(self, 0..len, ONE_PIECE, &|_| ())
     }
 }
 
-/// As [`Device::open_shared`], with the last arguments of [`registered`](super::registered).
-pub fn shared(
-    device: Device,
-    name: &str,
-    layout: &str,
-    argument: &str,
-    len: usize,
-    piece_bytes: usize,
-    progress: &dyn Fn(usize),
-) -> Result<Buffer> {
-    retire::release_finished(device);
-    retire::free_deferred(device);
-    let segment = create_or_attach(name, &Header::new(name, len, layout)?, argument, device.properties().numa_node)?;
-    if !device.is_cpu() {
-        segment.pages.keep_from_children();
+/// [`Device::open_shared`] in two steps. The further arguments are those of [`registered`](super::registered).
+pub struct Shared(Arc<Segment>);
+
+impl Shared {
+    /// Its first `len` bytes must fit now. The `room` after them takes memory only as it is pinned, and `layout` decides it.
+    pub fn open(device: Device, name: &str, layout: &str, argument: &str, len: usize, room: usize) -> Result<Self> {
+        retire::release_finished(device);
+        retire::free_deferred(device);
+        let wanted = Header::new(name, len, layout)?;
+        let segment = create_or_attach(name, &wanted, room, argument, device.properties().numa_node)?;
+        if !device.is_cpu() {
+            segment.pages.keep_from_children();
+        }
+        Ok(Self(Arc::new(segment)))
     }
-    let contents = Pages { address: segment.pages.address + HEADER_BYTES, len: whole_pages(len) };
-    // SAFETY: the page is in the segment. Others may be using it, and a read gives a shared page its memory.
-    let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
-    pin(device, segment, contents, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+
+    /// `range` starts on a page, and no other that this process has pinned for a GPU shares a page with it.
+    pub fn pin(
+        &self,
+        device: Device,
+        range: Range<usize>,
+        piece_bytes: usize,
+        progress: &dyn Fn(usize),
+    ) -> Result<Buffer> {
+        let (whole, len) = (self.0.pages, range.len());
+        let contents = Pages { address: whole.address + HEADER_BYTES + range.start, len: whole_pages(len) };
+        if contents.address + contents.len > whole.address + whole.len {
+            return Err(Error::invalid("name", "the shared memory is shorter than its layout says"));
+        }
+        // SAFETY: the page is in the segment. Others may be using it, and a read gives a shared page its memory.
+        let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
+        pin(device, self.0.clone(), contents, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+    }
 }
 
 /// The slow part, faulting and pinning, comes after: nobody waits for it, or misses it if its process dies.
-fn create_or_attach(name: &str, wanted: &Header, argument: &str, node: Option<u32>) -> Result<Segment> {
+fn create_or_attach(name: &str, wanted: &Header, room: usize, argument: &str, node: Option<u32>) -> Result<Segment> {
     let refused = |cause: io::Error| {
         let message = format!("could not share host memory as {name:?}: {cause}");
         match cause.raw_os_error() {
@@ -90,7 +105,7 @@ fn create_or_attach(name: &str, wanted: &Header, argument: &str, node: Option<u3
         if let Err(cause) = check_fits(argument, wanted.len as usize) {
             break find().map_err(refused)?.ok_or(cause)?;
         }
-        match create(wanted, node) {
+        match create(wanted, room, node) {
             Ok(made) if registry.file(&key, &made).map_err(refused)? => break made,
             Ok(_) => {}
             Err(cause) => break patiently(find).and_then(|found| found.ok_or(cause)).map_err(refused)?,
@@ -99,8 +114,8 @@ fn create_or_attach(name: &str, wanted: &Header, argument: &str, node: Option<u3
     Header::of(&segment).map_or(Ok(()), |found| found.check_serves(wanted, name)).map(|()| segment)
 }
 
-fn create(header: &Header, node: Option<u32>) -> io::Result<Segment> {
-    let segment = Segment::create(HEADER_BYTES + whole_pages(header.len as usize))?;
+fn create(header: &Header, room: usize, node: Option<u32>) -> io::Result<Segment> {
+    let segment = Segment::create(HEADER_BYTES + whole_pages(header.len as usize + room))?;
     segment.pages.prefer_huge();
     if let Some(node) = node {
         segment.pages.prefer_node(node);
@@ -156,7 +171,7 @@ mod tests {
     fn another_format_is_refused() {
         let name = format!("format {}", std::process::id());
         let newer = Header { format: FORMAT + 1, ..Header::new(&name, 64, "bytes").unwrap() };
-        let _theirs = create_or_attach(&name, &newer, "len", None).unwrap();
+        let _theirs = create_or_attach(&name, &newer, 0, "len", None).unwrap();
         assert!(open(&name).unwrap_err().to_string().ends_with("another version of Longshore, in format 2, not 1"));
     }
 

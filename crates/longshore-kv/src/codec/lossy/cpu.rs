@@ -31,9 +31,9 @@ pub(super) unsafe fn move_row(coder: &Lossy, strand: &Strand, slots: Sides<u64>)
 /// # Safety
 /// As [`move_row`], and `BITS` are the coder's.
 unsafe fn move_tiles<const BITS: usize>(coder: &Lossy, strand: &Strand, slots: Sides<u64>) {
-    let ((pool, pool_slot), (cache, cache_slot)) = coder.pool_and_cache(strand.places().zip(slots));
+    let ((pool, pool_slot), (cache, cache_slot)) = coder.parts.pool_and_cache(strand.places().zip(slots));
     let (tiling, row) = (coder.tiling, cache.row(cache_slot));
-    let (codes, extras) = (pool.row(pool_slot), coder.extras(pool, strand.columns).row(pool_slot));
+    let (codes, extras) = (pool.row(pool_slot), coder.parts.extras(pool, strand.columns).row(pool_slot));
     let (raw_bytes, code_bytes, extra_bytes) = (tiling.raw_bytes(), tiling.code_bytes(), tiling.extra_bytes());
     vectorised(
         #[inline(always)]
@@ -44,7 +44,7 @@ unsafe fn move_tiles<const BITS: usize>(coder: &Lossy, strand: &Strand, slots: S
                 // SAFETY: the values lie in the row and the parts in the pool, whatever that holds. No array here
                 // is shorter than what is copied.
                 unsafe {
-                    if coder.encodes {
+                    if coder.parts.saves {
                         let mut raw = [0u16; MOST];
                         racy::copy(raw.as_mut_ptr() as u64, values, raw_bytes);
                         let stored = Stored::of(&Tile::<BITS>::encode(&widened(raw, tiling), tiling), tiling.count());

@@ -37,7 +37,7 @@ fn specialise(source: Source, variant: Variant) -> Source {
 }
 
 pub(super) fn program(coder: &Lossy) -> &'static Program<StagedTask> {
-    if coder.encodes { &ENCODE } else { &DECODE }
+    if coder.parts.saves { &ENCODE } else { &DECODE }
 }
 
 /// # Safety

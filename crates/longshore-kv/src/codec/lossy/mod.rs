@@ -6,23 +6,21 @@
 mod cpu;
 mod gpu;
 mod hadamard;
-mod spans;
 mod tile;
 
 use std::sync::Arc;
 
 use longshore_runtime::{Device, Result};
-pub(super) use spans::spans;
 
 use super::exporter::Strips;
+use super::parts::Parts;
 use super::{Coder, Coders, Exporter, Launch, Variant};
-use crate::describe::{Code, Place, Rows, Sides, Strand, Strip, Tiling, strands};
+use crate::describe::{Code, Rows, Sides, Strand, Strip, Tiling};
 use crate::error::TransferError;
 
-/// A tile is kept in two parts, so that its codes stay aligned. Its *extras* are the rest: the fifth bit of each code,
-/// if they have one, and the scale.
+/// A tile's extras are the fifth bit of each code, if they have one, and the scale.
 impl Tiling {
-    fn raw_bytes(self) -> usize {
+    pub(super) fn raw_bytes(self) -> usize {
         self.values * self.float.bytes
     }
 
@@ -41,30 +39,16 @@ impl Tiling {
 
     /// For a span whose extras start `to_extras` after its codes, in each page.
     pub(crate) fn coders(self, to_extras: isize) -> Coders {
-        let coder = |encodes| Arc::new(Lossy { tiling: self, to_extras, encodes });
-        Coders { saver: coder(true), loader: coder(false) }
+        let (raw_bytes, bytes) = (self.raw_bytes(), self.widths(self.raw_bytes()));
+        let coder = |saves| Arc::new(Lossy { tiling: self, parts: Parts { raw_bytes, bytes, to_extras, saves } });
+        Coders { saver: coder(true), loader: coder(false), gauge: None }
     }
 }
 
-/// Encodes or decodes. The pool's rows are the codes, and its strands take the extras for a second segment.
+/// Encodes or decodes.
 struct Lossy {
     tiling: Tiling,
-    to_extras: isize,
-    encodes: bool,
-}
-
-impl Lossy {
-    /// What `sides` has for the pool, and for the cache.
-    fn pool_and_cache<T>(&self, sides: Sides<T>) -> (T, T) {
-        if self.encodes { (sides.dst, sides.src) } else { (sides.src, sides.dst) }
-    }
-
-    /// Where the extras of rows of `tiles` lie, given where their codes do.
-    fn extras(&self, codes: Place, tiles: u64) -> Place {
-        let in_page = tiles * self.tiling.extra_bytes() as u64;
-        let slot_stride = if codes.page_slots > 0 { in_page } else { codes.slot_stride };
-        Place { base: codes.base.wrapping_add(codes.segment_stride), slot_stride, segment_stride: 0, ..codes }
-    }
+    parts: Parts,
 }
 
 impl Coder for Lossy {
@@ -73,9 +57,7 @@ impl Coder for Lossy {
     }
 
     fn strands(&self, rows: Sides<&Rows>, name: &str) -> Result<Vec<Strand>, TransferError> {
-        let (pool, cache) = self.pool_and_cache(rows);
-        let (own, pool) = (strands(Sides { dst: cache, src: cache }, name)?[0], Place::new(pool, self.to_extras));
-        Ok(vec![if self.encodes { Strand { dst: pool, ..own } } else { Strand { src: pool, ..own } }])
+        self.parts.strands(rows, name)
     }
 
     fn unit(&self, _: u64) -> u64 {
@@ -83,13 +65,11 @@ impl Coder for Lossy {
     }
 
     fn link_bytes(&self, bytes: u64) -> u64 {
-        self.tiling.widths(bytes as usize).iter().sum::<usize>() as u64
+        self.parts.link_bytes(bytes)
     }
 
     fn strips(&self, rows: &Rows, buffer: usize, _: u64) -> Option<Vec<Strip>> {
-        let (codes, tiles) = (Strip::of(rows, buffer)?, (rows.row_bytes() / self.tiling.code_bytes()) as u64);
-        let place = self.extras(Place::new(rows, self.to_extras), tiles);
-        Some(vec![codes, Strip { place, width: tiles * self.tiling.extra_bytes() as u64, ..codes }])
+        self.parts.strips(rows, buffer).map(Vec::from)
     }
 
     fn exporter(&self, rows: &Rows, before: u64) -> Box<dyn Exporter> {

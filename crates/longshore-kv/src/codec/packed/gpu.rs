@@ -1,7 +1,6 @@
 //! Launching the packing kernels.
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::internal::pinned_scratch;
 use longshore_runtime::{Device, Result, Source};
 
 use super::{PART_BYTES, Packed, Part, Parts};
@@ -56,16 +55,11 @@ pub(super) unsafe fn launch(coder: &Packed, launch: Launch<'_>) -> Result<()> {
     let coding = share_tiles(task, coding_grid, device.properties().wave_size);
     let crossing = if staged.is_some() { share_floors(task) } else { coding };
 
-    let blocks = link_grid.blocks_for(crossing.items) as usize;
-    let tallies = pinned_scratch(device, blocks * size_of::<u64>())?;
-    // SAFETY: nothing else uses fresh scratch memory, which is on the host and this long.
-    unsafe { std::ptr::write_bytes(tallies.address() as *mut u64, 0, blocks) };
     let packing = Packing {
         pool: coder.parts_from(coder.pool_and_cache(first.places()).0.base),
         staged: staged.map_or_else(Parts::zeroed, |staged| staged_parts(staged, first)),
-        tallies: tallies.address_on(device)?,
+        tallies: launch.tallies.add(device, link_grid.blocks_for(crossing.items))?,
     };
-    launch.tallies.push(tallies);
 
     // SAFETY: the kernels check each index before they use it, each block that crosses the link has a tally,
     // and the caller vouches for the rest.

@@ -104,7 +104,7 @@ impl Region {
         Some(Self {
             bytes: record.checked_add(overflow)?.checked_mul(slots)? as usize,
             record_bytes: record as usize,
-            coders: Coders { saver: coder(true), loader: coder(false) },
+            coders: Coders { saver: coder(true), loader: coder(false), gauge: None },
         })
     }
 }

@@ -13,11 +13,11 @@ use longshore_runtime::internal::{CopyBatch, CopyRange, Repeat};
 use longshore_runtime::{Buffer, Event, Result, Stream};
 use tables::Tables;
 
-use crate::codec::{IndexList, Launch, Staged, Task, Variant};
+use crate::codec::{IndexList, Launch, Overflow, Staged, Tallies, Task, Variant};
 use crate::describe::{Direction, Resolved, Sides};
 use crate::plan::{Burst, Chunk, LinkCopy, Plan, Policy, Spot, Step};
 use crate::route::Route;
-use crate::transfer::{Overflow, Queued};
+use crate::transfer::Queued;
 
 /// A batch starts only once the driver has read all of it, so a transfer's first copies go in batches of this many.
 const FIRST_BATCHES: usize = 32;
@@ -53,7 +53,7 @@ pub(crate) unsafe fn run(
     if let Some(order) = &plan.order {
         [&mut indices.dst, &mut indices.src].into_iter().try_for_each(|list| list.reorder_on_host(order))?;
     }
-    let (indices, held, tallies) = (&indices, Vec::new(), Vec::new());
+    let (indices, held, tallies) = (&indices, Vec::new(), Tallies::default());
     let mut job = Job { route, plan, policy, indices, engine, stream, tables: None, held, tallies };
     // SAFETY: the caller's conditions are the same, and all that the job uses is held below.
     let queued = unsafe { job.queue() };
@@ -79,7 +79,7 @@ struct Job<'a> {
     tables: Option<Tables>,
     /// What must outlive the queued work, besides the route.
     held: Vec<Buffer>,
-    tallies: Vec<Buffer>,
+    tallies: Tallies,
 }
 
 impl Job<'_> {

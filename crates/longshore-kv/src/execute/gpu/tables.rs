@@ -104,7 +104,8 @@ fn reads_host_list(route: &Route, plan: &Plan, is_unchecked: bool) -> bool {
     let geometry = &route.geometry;
     plan.carrier() != Carrier::CopyEngine
         || geometry.has_code(|code| code == Code::Packed)
-        || is_unchecked && geometry.direction == Direction::Outward
+        || geometry.direction == Direction::Outward
+            && (is_unchecked || geometry.has_code(|code| matches!(code, Code::Exact(_))))
 }
 
 fn index_list(address: u64, spacing: Spacing, slots: u64) -> IndexList {

@@ -8,7 +8,7 @@ use longshore_runtime::{Error, Result};
 use rayon::prelude::*;
 
 use super::header::{Checksum, Header, Refusal, checksum};
-use crate::codec::{Exporter, Writer};
+use crate::codec::{Admission, Exporter, Writer};
 
 /// Part of the format. Enough to stream through a page of one buffer, and few enough that slots which hold many buffers
 /// stay in the TLB.
@@ -79,9 +79,11 @@ impl<'a> Selection<'a> {
         Ok(Export { selection: self, block_bytes, bytes })
     }
 
-    /// No slot comes twice.
-    pub fn import(&self, data: &[u8]) -> Result<()> {
+    /// No slot comes twice. `admit` is asked for some bytes of the pool's reserve, if it has one.
+    pub fn import<'r>(&self, data: &[u8], admit: impl FnOnce(u64) -> Result<Option<Admission<'r>>>) -> Result<()> {
         let mut blocks = self.verified_blocks(data)?;
+        let spans = (0..self.blocks()).map(|n| self.block(n)).zip(&blocks);
+        let _admitted = admit(spans.map(|((span, slots), block)| span.reserve_bytes(slots.len(), block) as u64).sum())?;
         // SAFETY: as vouched for, and each block has been checked.
         self.each_block(&mut blocks, |span, slots, block| unsafe { span.import(slots, block) })
     }

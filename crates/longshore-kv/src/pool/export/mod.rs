@@ -11,7 +11,7 @@ use longshore_runtime::{Buffer, Coherence, Device, Error, MemoryKind, Result, St
 use self::body::{Export, Selection};
 use super::HostPool;
 use super::host::Kept;
-use crate::codec::Exporter;
+use crate::codec::{Exporter, Reserve};
 use crate::describe::{Format, Indices};
 use crate::error::TransferError;
 
@@ -73,7 +73,8 @@ impl HostPool {
         sorted.sort_unstable();
         match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
             Some(pair) => Err(Error::invalid(LIST, format!("it has slot {} twice", pair[0]))),
-            None => selection.import(data),
+            None => selection
+                .import(data, |bytes| self.reserve().map(|reserve| reserve.admit(bytes, || Ok(bytes))).transpose()),
         }
     }
 
@@ -95,6 +96,7 @@ impl HostPool {
         }
         // A save that skipped a row has left an older one in its slot.
         self.watchlist.check()?;
+        self.reserve().map_or(Ok(()), Reserve::catch_up)?;
         if let Some(buffer) = memory.iter().find(|buffer| buffer.coherence() == Coherence::NonCoherent) {
             before_host_reads(stream, buffer)?;
         }

@@ -61,7 +61,7 @@ pub struct Arguments {
     /// Pack bf16 caches, filled with normally distributed values, and show the ratio reached
     #[arg(long)]
     packed: bool,
-    /// lossy8, lossy5 or lossy4: code normally distributed values, and show the ratio and the error
+    /// exact, lossy8, lossy5 or lossy4: code normally distributed values, and show the ratio and the error
     #[arg(long, conflicts_with_all = ["packed", "layout"])]
     codec: Option<Codec>,
     /// Show what each block quota buys

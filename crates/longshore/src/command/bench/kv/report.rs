@@ -156,7 +156,7 @@ impl fmt::Display for Report {
         if on_cpu && self.quota_was_asked {
             writeln!(f, "\nThe CPU has no block quota.")?;
         }
-        match codec {
+        match codec.filter(|codec| codec.starts_with("lossy")) {
             Some(codec) => writeln!(f, "\n{codec} loses precision. Every byte that it does not code came back right."),
             None => writeln!(f, "\nEvery byte came back right."),
         }

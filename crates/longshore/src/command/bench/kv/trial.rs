@@ -74,8 +74,10 @@ impl<'a> Trial<'a> {
         let Self { device, case, pages } = *self;
         let (slot_tokens, page_slots) = (case.slot_tokens(), case.page_slots());
         let (stream, slots) = (Stream::new(device)?, pages * page_slots * SLOTS_PER_MOVED);
-        let is_coded =
-            |dtype: &KvDtype| if packed { *dtype == KvDtype::Bf16 } else { codec.is_some() && dtype.bytes() <= 2 };
+        let is_coded = |dtype: &KvDtype| match codec {
+            None | Some(Codec::Exact) => *dtype == KvDtype::Bf16 && (packed || codec.is_some()),
+            Some(_) => dtype.bytes() <= 2,
+        };
         let fields = |row: Row| Fields::of(row, Some(case.dtype).filter(is_coded));
         let buffer = |&row: &Row| {
             let (width, fields) = (row.bytes_for(slot_tokens), fields(row));
