@@ -14,7 +14,7 @@ from typing import Any, Literal
 from longshore import _memory, _native
 from longshore._native import Transfer
 
-__all__ = ["HostPool", "Transfer", "copy_rows"]
+__all__ = ["HostPool", "PageFormat", "Transfer", "copy_rows"]
 
 _Layout = Literal["page_first", "layer_first", "page_major"]
 _Carrier = Literal["kernel", "copy_engine"]
@@ -77,6 +77,9 @@ class HostPool:
             64 bfloat16". They repeat to the row's end; give each head, or at least each token, its own.
             "bytes" alone keeps a whole array as it is. One text serves all arrays; or give a list shaped like
             `layers`, in which None means the default: an array's own dtype, along its last axis.
+        pages: Keeps a plain or lossy pool in memory of yours, pinned if the cache is on a GPU: an array of bytes
+            with a row of `PageFormat.nbytes` for each page. Such a row can be stored as it lies. The slots start as
+            what the memory holds, whatever `layout` says, and no byte between the rows is ever written.
     """
 
     def __init__(
@@ -92,10 +95,11 @@ class HostPool:
         carrier: _Carrier | None = None,
         codec: _Codec | None = None,
         fields: _Fields | None = None,
+        pages: Any = None,
     ) -> None:
         layers = _listed("layers", layers)
         choices = _Choices(page_slots, layout, block_quota, packed, name, carrier, codec, _of_each(layers, fields))
-        pool = _native.HostPool(layers, slots, choices, _memory.PinningLog())
+        pool = _native.HostPool(layers, slots, choices, pages, _memory.PinningLog())
         self._bind(pool, layers, [], "packed" if packed else codec)
 
     @classmethod
@@ -214,6 +218,41 @@ class HostPool:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class PageFormat:
+    """The form of a page in a pool with `pages`: one run of bytes, with all that its slots hold and a checksum.
+
+    The arguments are that pool's. Only the type and shape of the rows count, so `layers` may be small stand-ins on
+    the host. A pool with overflow has no such pages, and its codec is refused.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], *, page_slots: int = 1, codec: _Codec | None = None, fields: _Fields | None = None
+    ) -> None:
+        layers = _listed("layers", layers)
+        self._format = _native.PageFormat(layers, _Choices(page_slots, codec=codec, fields=_of_each(layers, fields)))
+
+    @property
+    def nbytes(self) -> int:
+        """Of a page."""
+        return self._format.bytes
+
+    @property
+    def identity(self) -> str:
+        """32 hexadecimal digits that differ from format to format, and stay the same from release to release."""
+        return self._format.identity
+
+    def seal(self, pages: Iterable[Any], keys: Iterable[bytes]) -> None:
+        """Clears each page's padding, and writes a checksum of its bytes, this format and its key.
+
+        A page is an array of `nbytes` bytes, and the saves to it must be done. Its key names what it holds.
+        """
+        self._format.seal(list(pages), list(keys))
+
+    def verify(self, pages: Iterable[Any], keys: Iterable[bytes]) -> list[bool]:
+        """Whether each page is, in every byte, as it was when it was sealed in this format and under this key."""
+        return self._format.verify(list(pages), list(keys))
 
 
 @dataclass

@@ -12,6 +12,7 @@ STANDING_ALONE = [
     "docs/codes.md",
     "docs/export.md",
     "docs/packing.md",
+    "docs/storage.md",
     "docs/transformers.md",
 ]
 RUNNING_ON = ["docs/dedup.md", "docs/memory.md"]  # A block uses the names of those before it.

@@ -33,5 +33,5 @@ mod transfer;
 pub use copy::{copy_rows, copy_rows_with_quota};
 pub use describe::{Codec, Index, Indices, Layout, RowLayout, Rows};
 pub use plan::Carrier;
-pub use pool::{HostPool, PoolOptions};
+pub use pool::{HostPool, PageFormat, PoolOptions};
 pub use transfer::Transfer;

@@ -8,7 +8,7 @@ use crate::describe::{Code, Codec, Format, LINE_BYTES, Layout, RowFormat, RowLay
 const LINE: usize = LINE_BYTES as usize;
 
 /// What each page of a pool with no reserve keeps free at its end, for a checksum.
-const CHECKSUM_BYTES: usize = 16;
+pub(super) const CHECKSUM_BYTES: usize = 16;
 
 pub(super) struct Arrangement {
     /// For each span of each buffer. Of a packed one it says only where the records lie, and of a coded one where
@@ -56,7 +56,7 @@ impl Arrangement {
 
     /// A page has all that its slots hold, band after band, so that a load's groups are runs of it. Within a band
     /// the best aligned runs come first, which leaves no gaps.
-    fn in_whole_pages(format: &Format) -> Option<Self> {
+    pub fn in_whole_pages(format: &Format) -> Option<Self> {
         let widths = |span: &Span| match span.code {
             Code::Exact(cell) => cell.widths(span.bytes()).into(),
             Code::Lossy(tiling) => tiling.widths(span.bytes()).into(),

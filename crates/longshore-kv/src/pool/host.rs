@@ -34,8 +34,11 @@ impl Host {
             return Err(Error::invalid("slots", "it must be at least 1"));
         }
         let format = options.format(&cache.parts());
-        let Arrangement { places, bytes, reserve } = Arrangement::of(&format)
-            .ok_or_else(|| Error::invalid("slots", "the pool would be larger than any memory"))?;
+        let too_large = || Error::invalid("slots", "the pool would be larger than any memory");
+        let (Arrangement { places, bytes, reserve }, owns_padding) = match &options.pages {
+            Some(pages) => pages.arrange(&format)?,
+            None => (Arrangement::of(&format).ok_or_else(too_large)?, true),
+        };
         warn_of_plain_rows(cache, options);
         let room = reserve.as_ref().map_or(0, |(size, _)| size.annex_bytes());
         let (memory, annex) = options.memory(device, &format, bytes, room)?;
@@ -50,7 +53,7 @@ impl Host {
             let in_cache = rows.span(span).expect("a code chooses only spans that can be cut");
             Ok(Kept { part, position, in_cache, on_host: Rows::new(memory.clone(), place)?, coders })
         });
-        Ok(Self { spans: spans.collect::<Result<_>>()?, slots: options.slots, bytes, reserve, owns_padding: true })
+        Ok(Self { spans: spans.collect::<Result<_>>()?, slots: options.slots, bytes, reserve, owns_padding })
     }
 
     pub fn borrow(cache: &Cache<'_>, host_layers: &[Vec<Rows>]) -> Self {

@@ -6,6 +6,7 @@ mod export;
 mod gate;
 mod host;
 mod options;
+mod pages;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use self::export::Contents;
 use self::gate::Gate;
 use self::host::{Host, Kept};
 pub use self::options::PoolOptions;
+pub use self::pages::PageFormat;
 use crate::codec::{Coders, Reserve};
 use crate::describe::{Indices, Rows, Sides};
 use crate::dispatch::{self, Call};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use longshore_runtime::internal::{ONE_PIECE, Shared, check_fits, registered};
 use longshore_runtime::{Buffer, Device, Error, Result};
 
+use super::pages::{Pages, check_has_no_overflow};
 use crate::codec::{self, Annex, ReserveSize};
 use crate::describe::{Code, Codec, Format, Layout, Rows, Span};
 use crate::plan::Carrier;
@@ -19,6 +20,7 @@ pub struct PoolOptions {
     pub(super) slots: usize,
     pub(super) page_slots: usize,
     pub(super) host_layers: Option<Vec<Vec<Rows>>>,
+    pub(super) pages: Option<Pages>,
     layout: Layout,
     pub(super) block_quota: Option<u32>,
     pub(super) carrier: Option<Carrier>,
@@ -38,6 +40,7 @@ impl PoolOptions {
             slots,
             page_slots: 1,
             host_layers: None,
+            pages: None,
             layout: Layout::default(),
             block_quota: None,
             carrier: None,
@@ -112,6 +115,13 @@ impl PoolOptions {
         Self { name: Some(name.into()), ..self }
     }
 
+    /// Keeps the pool in the caller's `memory`, which is pinned if the cache is on a GPU, as pages that start `stride`
+    /// bytes apart. Whatever the layout, each has its [`PageFormat`](super::PageFormat), so it can be stored as it
+    /// lies. The slots start as what the memory holds, and no byte between the pages is ever written.
+    pub fn pages(self, memory: Buffer, stride: usize) -> Self {
+        Self { pages: Some(Pages { memory, stride }), ..self }
+    }
+
     /// What the rows hold, in any words, such as a model's name. Processes that share a pool must give the same text.
     pub fn contents(self, contents: impl Into<String>) -> Self {
         Self { contents: contents.into(), ..self }
@@ -140,12 +150,19 @@ impl PoolOptions {
             ("packed", self.is_packed),
             ("codec", self.codec.is_some()),
             ("name", self.name.is_some()),
+            ("pages", self.pages.is_some()),
         ];
         if let Some((option, _)) = ours.into_iter().find(|&(_, is_set)| is_set && self.host_layers.is_some()) {
             return Err(Error::invalid(option, "a pool over the caller's memory cannot have it"));
         }
         if self.is_packed && self.codec.is_some() {
             return Err(Error::invalid("codec", "a packed pool cannot have one"));
+        }
+        if self.pages.is_some() {
+            check_has_no_overflow(self)?;
+            if self.name.is_some() {
+                return Err(Error::invalid("name", "a pool in the caller's pages cannot have one"));
+            }
         }
         if self.page_slots == 0 && self.host_layers.is_none() {
             return Err(Error::invalid("page_slots", "it must be at least 1"));
@@ -161,7 +178,7 @@ impl PoolOptions {
     pub(super) fn format(&self, layers: &[impl AsRef<[Rows]>]) -> Format {
         let spans_of =
             |rows: &Rows| self.spans(rows).unwrap_or_else(|_| vec![Span::whole(rows.row_bytes(), Code::Plain)]);
-        let layout = if self.codec.is_some() { Layout::PageMajor } else { self.layout };
+        let layout = if self.codec.is_some() || self.pages.is_some() { Layout::PageMajor } else { self.layout };
         Format {
             slots: self.slots,
             layout,
@@ -177,7 +194,11 @@ impl PoolOptions {
         let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
         let Some(name) = &self.name else {
             let annex = |device, range: Range<usize>| registered(device, "reserve", range.len(), ONE_PIECE, &|_| ());
-            return Ok((registered(device, "slots", bytes, self.piece_bytes, &progress)?, Box::new(annex)));
+            let memory = match &self.pages {
+                Some(pages) => pages.memory.clone(),
+                None => registered(device, "slots", bytes, self.piece_bytes, &progress)?,
+            };
+            return Ok((memory, Box::new(annex)));
         };
         // It is shared as the pool is, so that it outlives whichever process first needed it.
         let start = if room > 0 { bytes.next_multiple_of(ReserveSize::ALIGNMENT) } else { bytes };

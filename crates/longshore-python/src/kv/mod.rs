@@ -3,6 +3,7 @@
 mod export;
 mod memory;
 mod open;
+mod pages;
 mod pool;
 mod rows;
 mod slots;
@@ -26,6 +27,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(copy_rows, module)?)?;
     module.add_function(wrap_pyfunction!(memory::pinned_zeros, module)?)?;
     module.add_class::<pool::HostPool>()?;
+    module.add_class::<pages::PageFormat>()?;
     module.add_class::<memory::PinnedMemory>()?;
     module.add_class::<Transfer>()
 }

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 
 use super::memory::{PinnedMemory, report};
 use super::open::OpenPool;
+use super::pages::in_pages;
 use super::rows::{Named, host_rows, nested_arrays};
 use super::slots::Slots;
 use super::{Object, Transfer, export, layer_number};
@@ -21,7 +22,7 @@ use crate::torch;
 
 /// A pool's options, as `longshore.kv` gathers them.
 #[derive(FromPyObject)]
-struct Choices<'py> {
+pub struct Choices<'py> {
     page_slots: Object<'py>,
     layout: String,
     block_quota: Option<Object<'py>>,
@@ -34,7 +35,7 @@ struct Choices<'py> {
 }
 
 impl Choices<'_> {
-    fn added_to(&self, options: PoolOptions) -> PyResult<PoolOptions> {
+    pub fn added_to(&self, options: PoolOptions) -> PyResult<PoolOptions> {
         let options = options
             .page_slots(count("page_slots", &self.page_slots, 1)?)
             .layout(self.layout.parse().or_raise()?)
@@ -50,14 +51,14 @@ impl Choices<'_> {
 }
 
 /// An engine's cache.
-struct Cache<'py> {
+pub struct Cache<'py> {
     arrays: Vec<Vec<Named<'py>>>,
-    rows: Vec<Vec<Rows>>,
-    device: Device,
+    pub rows: Vec<Vec<Rows>>,
+    pub device: Device,
 }
 
 impl<'py> Cache<'py> {
-    fn new(py: Python<'py>, layers: &[Object<'py>], choices: &Choices<'_>) -> PyResult<Self> {
+    pub fn new(py: Python<'py>, layers: &[Object<'py>], choices: &Choices<'_>) -> PyResult<Self> {
         let arrays = nested_arrays("layers", layers)?;
         let device = torch::device_for(py, arrays.iter().flatten().map(|named| &named.array), None)?;
         let rows = |(n, layer): (usize, &Vec<Named<'_>>)| {
@@ -86,11 +87,15 @@ impl HostPool {
         layers: Vec<Object<'py>>,
         slots: &Object<'py>,
         choices: Choices<'py>,
+        pages: Option<&Object<'py>>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
         let (py, options) = (slots.py(), choices.added_to(PoolOptions::new(count("slots", slots, 1)?))?);
         let options = options.on_progress(move |ready, total| report(&progress, ready, total)).on_warning(warn);
-        Self::make(py, &Cache::new(py, &layers, &choices)?, None, &options)
+        let cache = Cache::new(py, &layers, &choices)?;
+        let Some(pages) = pages else { return Self::make(py, &cache, None, &options) };
+        let (options, pages) = in_pages(options, &cache, pages)?;
+        Self::make(py, &cache, Some(&[vec![pages]]), &options)
     }
 
     #[staticmethod]
