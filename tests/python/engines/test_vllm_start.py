@@ -15,7 +15,6 @@ from vllm_server import configure, offloading
 from longshore.integrations.vllm import _worker
 
 REFUSED = [
-    ({"secondary_tiers": [{"type": "fs"}]}, ValueError, r"secondary_tiers \(fs\)"),
     ({"canonical_layout": True}, ValueError, "canonical_layout"),
     ({"packed": "true"}, TypeError, "packed: expected true or false"),
     ({"codec": "lossy3"}, ValueError, "codec.*lossy3"),

@@ -29,6 +29,7 @@ def _check(extra_config: Any, cache_dtype: str, has_recurrent_state: bool) -> No
     """It must not touch a GPU, since vLLM may yet fork its engine from this process."""
     from longshore.integrations.vllm._spec import checked_settings
 
-    if checked_settings(extra_config, cache_dtype, has_recurrent_state).codec:
+    checked_settings(extra_config, cache_dtype, has_recurrent_state)
+    if executor.needing_stages(extra_config):
         # A forked engine does not load the plug-in again.
         executor.share_stages()

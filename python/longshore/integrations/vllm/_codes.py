@@ -61,12 +61,16 @@ def _one_of_each_kind(runs: list[Run]) -> list[Run]:
     return list({(run.content, run.start): run for run in reversed(runs)}.values())
 
 
-def find_room(stages: list[Stage], budget: Budget, codec: Any, blocks_per_chunk: int) -> Room:
-    """Every pool must hold the same chunks, so a stage's share of the budget follows the size of its coded blocks."""
+def check_anything_is_coded(stages: list[Stage]) -> None:
     runs = [run for stage in stages for run in stage.runs]
     if not any(run.content.fields for run in runs):
         kinds = " and ".join(dict.fromkeys(run.content.description for run in runs))
         raise ValueError(f"codec: nothing in this cache may be coded; it holds {kinds}")
+
+
+def find_room(stages: list[Stage], budget: Budget, codec: Any, blocks_per_chunk: int) -> Room:
+    """Every pool must hold the same chunks, so a stage's share of the budget follows the size of its coded blocks."""
+    check_anything_is_coded(stages)
 
     def chunks_in(size: int, stage: Stage) -> int:
         stand_ins: list[Any] = [np.empty((2, width), np.int8) for width in stage.row_bytes]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longshore import kv
+from longshore.integrations._codecs import LOSSY
 from longshore.integrations.vllm._engine.pages import WIDEST_TYPES
 
 
@@ -19,13 +20,8 @@ class Settings(NamedTuple):
 
     @classmethod
     def read(cls, extra_config: Mapping[str, Any], cache_dtype: str, has_recurrent_state: bool = False) -> "Settings":
-        if tiers := extra_config.get("secondary_tiers"):
-            names = ", ".join(str(tier.get("type") if isinstance(tier, dict) else tier) for tier in tiers)
-            raise ValueError(
-                f"secondary_tiers ({names}): LongshoreSpec has no disk or remote tiers; use TieringOffloadingSpec"
-            )
         if extra_config.get("canonical_layout"):
-            raise ValueError("canonical_layout: it serves secondary_tiers, which LongshoreSpec does not have")
+            raise ValueError("canonical_layout: LongshoreSpec keeps each rank's pages in a form of its own")
 
         packed = extra_config.get("packed", False)
         if not isinstance(packed, bool):
@@ -37,6 +33,12 @@ class Settings(NamedTuple):
             if packed:
                 raise ValueError("codec: a pool cannot also be packed")
             _check_codec(codec, cache_dtype, has_recurrent_state)
+
+        if extra_config.get("secondary_tiers") and (packed or codec not in (None, *LOSSY)):
+            raise ValueError(
+                f"secondary_tiers: they move pages as they lie in the pool, and {'a packed pool' if packed else codec} "
+                "keeps what does not fit a page elsewhere; use a plain pool or a lossy codec"
+            )
 
         quota: Any = extra_config.get("block_quota")
         if isinstance(quota, bool) or not isinstance(quota, Integral | None):

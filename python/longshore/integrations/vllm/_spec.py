@@ -4,9 +4,10 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from longshore.integrations._codecs import LOSSY
 from longshore.integrations.vllm import _codes
 from longshore.integrations.vllm._blocks import plain_pieces
-from longshore.integrations.vllm._engine import classes, configuration, executor, jobs, metrics, pages
+from longshore.integrations.vllm._engine import classes, configuration, executor, jobs, metrics, pages, tiers
 from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
 from longshore.integrations.vllm._worker import Worker
@@ -19,51 +20,80 @@ def checked_settings(extra_config: Mapping[str, Any], cache_dtype: str, has_recu
     classes.probe_classes(Worker)
     jobs.probe_jobs()
     settings = Settings.read(extra_config, cache_dtype, has_recurrent_state)
-    if settings.codec:
+    if executor.needing_stages(extra_config):
         pages.probe_pages()
         executor.probe_executor()
+    if extra_config.get("secondary_tiers"):
+        tiers.probe_tiers(extra_config)
     return settings
 
 
+def _vllms_spec(extra_config: Mapping[str, Any]) -> Any:
+    """vLLM asks the class that it was given, and not the one that is made."""
+    return tiers.spec_base() if extra_config.get("secondary_tiers") else _CPUOffloadingSpec
+
+
 class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
-    """vLLM's `CPUOffloadingSpec` over a Longshore pool. It adds `block_quota`, `packed` and `codec` to its settings."""
+    """vLLM's `CPUOffloadingSpec` over a Longshore pool, or with `secondary_tiers` its `TieringOffloadingSpec`.
+
+    It adds `block_quota`, `packed` and `codec` to their settings.
+    """
+
+    def __new__(cls, config: Any) -> "LongshoreSpec":
+        if cls is LongshoreSpec and configuration.extra_config_and_dtype(config)[0].get("secondary_tiers"):
+            from longshore.integrations.vllm._tiered_spec import TieredSpec
+
+            return object.__new__(TieredSpec)
+        return object.__new__(cls)
 
     def __init__(self, config: Any) -> None:
         extra_config, cache_dtype = configuration.extra_config_and_dtype(config)
         self._settings = checked_settings(extra_config, cache_dtype)
         super().__init__(config)
         classes.decline_async_init(self)
-        if self._settings.codec:
+        if executor.needing_stages(extra_config):
             self._stages = executor.shared_stages(extra_config)
-            self._room = self._make_room(self._settings.codec)
-        self._sizing, self._is_exporting = classes.sizing(self), False
+            self._make_room(self._settings.codec)
+        self._sizing, self._has_adopted = classes.sizing(self), False
 
-    def _make_room(self, codec: str) -> _codes.Room:
-        plain, budget = classes.sizing(self), classes.budget(self)
-        room = _codes.find_room(self._stages, budget, codec, plain.blocks_per_chunk)
-        classes.resize(self, room.chunks, budget.bytes)
-        if codec.startswith("lossy"):
+    def _make_room(self, codec: str | None) -> None:
+        plain = classes.sizing(self)
+        chunks, size = self._count_chunks(classes.budget(self), plain.blocks_per_chunk)
+        classes.resize(self, chunks, size)
+        if codec in LOSSY:
             log.warning(
                 "Longshore's codec %s loses precision: a host hit brings back keys and values that differ from those "
                 "computed. It holds %d chunks where a plain pool holds %d.",
                 codec,
-                room.chunks,
+                chunks,
                 plain.chunks,
             )
-        return room
+
+    def _count_chunks(self, budget: classes.Budget, blocks_per_chunk: int) -> tuple[int, int]:
+        """How many fit, and their bytes in all pools."""
+        self._room = _codes.find_room(self._stages, budget, self._settings.codec, blocks_per_chunk)
+        return self._room.chunks, budget.bytes
 
     @classmethod
     def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
         """vLLM's own, and the tokens that the pool holds."""
-        return {**super().build_metric_definitions(extra_config), **metrics.metric_definitions()}
+        return {**_vllms_spec(extra_config).build_metric_definitions(extra_config), **metrics.metric_definitions()}
+
+    @classmethod
+    def config_info_keys(cls, extra_config: dict[str, Any]) -> Any:
+        """vLLM's own."""
+        return _vllms_spec(extra_config).config_info_keys(extra_config)
 
     def get_manager(self) -> Any:
         """vLLM's own, which also reports the tokens that the pool holds."""
         manager = super().get_manager()
-        if not self._is_exporting:
-            self._is_exporting = True
-            metrics.export_held_tokens(manager, self._sizing)
+        if not self._has_adopted:
+            self._has_adopted = True
+            self._adopt(manager)
         return manager
+
+    def _adopt(self, manager: Any) -> None:
+        metrics.export_held_tokens(manager, self._sizing)
 
     def _uses_shared_region(self) -> bool:
         """Ranks that hold the same data share one pool of ours on every platform, ROCm included."""

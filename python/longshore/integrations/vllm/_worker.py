@@ -8,7 +8,7 @@ import torch
 
 from longshore import kv
 from longshore.integrations._counters import Counters, Totals
-from longshore.integrations.vllm._blocks import Piece, arrange, as_bfloat16, blocks_and_slots
+from longshore.integrations.vllm._blocks import Group, Piece, arrange, as_bfloat16, blocks_and_slots
 from longshore.integrations.vllm._engine import classes, jobs
 from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
@@ -56,7 +56,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
                 f"codec: the scheduler counts on {slots} blocks, but this rank's {most_bytes} bytes hold only {fitting}"
             )
         # vLLM starts even if not one chunk fits, and then submits no jobs.
-        self._pool = kv.HostPool(layers, max(slots, 1), **options)
+        self._pool = self._make_pool(layers, max(slots, 1), options)
         log.info(
             "Longshore carries KV offloading: %d chunks, %.2f GB pinned in %.1f s, block quota %d%s%s%s",
             size.chunks,
@@ -64,7 +64,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
             time.monotonic() - start,
             self._pool.block_quota,
             ", packed" if settings.packed else f", codec {settings.codec}" if settings.codec else "",
-            ", shared by all ranks" if name else "",
+            ", shared by all ranks" if size.is_shared else "",
             "" if size.tokens is None else f", room for {size.tokens} tokens",
         )
         self._counters = Counters(log, "KV offloading")
@@ -108,6 +108,13 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
         """The "save" and "load" totals of this rank."""
         return self._counters.totals()
 
+    def _make_pool(self, layers: list[Any], slots: int, options: dict[str, Any]) -> kv.HostPool:
+        return kv.HostPool(layers, slots, **options)
+
+    def _beside_save(self, group: Group, slots: Any, stream: Any) -> list[kv.Transfer]:
+        """More that a store must wait for."""
+        return []
+
     def _submit(self, queue: _Queue, job_id: int, gpu_spec: Any, host_spec: Any) -> bool:
         shares = blocks_and_slots(self._read_job(gpu_spec, host_spec), self._blocks_per_chunk)
         work = [(group, *share) for group, share in zip(self._groups, shares, strict=True) if len(share[0])]
@@ -116,7 +123,10 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
             queue.stream.wait_stream(torch.cuda.current_stream(queue.stream.device_index))
         send = self._pool.save if queue is self._stores else self._pool.load
         transfers = [send(blocks, slots, group.layers, queue.stream) for group, blocks, slots in work]
-        queue.jobs.append(_Job(job_id, transfers, sum(group.block_bytes * len(blocks) for group, blocks, _ in work)))
+        saves = work if queue is self._stores else []
+        others = [own for group, _, slots in saves for own in self._beside_save(group, slots, queue.stream)]
+        size = sum(group.block_bytes * len(blocks) for group, blocks, _ in work)
+        queue.jobs.append(_Job(job_id, transfers + others, size))
         for transfer in transfers:
             self._counters.add(queue.direction, transfer)
         return True
