@@ -10,6 +10,7 @@ import time
 import traceback
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import sglang_rig as rig  # isort: skip
@@ -162,7 +163,7 @@ class Server:
         params.tp_cache_group = torch.distributed.group.WORLD
         params.tree_slots, params.tree_core_backend = (TreeSlot(component="FULL", family=TREE_TOKEN),), TREE_CORE
         self.tree, self._allocator, self._link = UnifiedRadixCache(params), params.token_to_kv_pool_allocator, link
-        self.tree.init_hicache(None, params)
+        self.tree.init_hicache(SimpleNamespace(file_storage_path=None), params)
         cache = self._allocator.get_kvcache()
         self._pages = [layer.view(torch.uint8).view(len(layer) // PAGE, -1) for layer in cache.kv_buffer] + list(
             cache.index_k_with_scale_buffer

@@ -254,14 +254,12 @@ def test_pipeline_stages_get_the_same_number_of_tokens():
     assert roomy > tight == first == second
 
 
-def test_a_coded_pool_hands_out_no_bytes(lossy4):
+def test_a_coded_pool_hands_out_no_rows(lossy4):
     with (
         models.model("indexed") as model,
-        pytest.raises(ValueError, match=f"{CODEC} cannot be used with get_data_page"),
+        pytest.raises(ValueError, match=f"{CODEC} cannot be used with get_contiguous_buf_infos"),
     ):
-        model.pools()[0].get_data_page(0)
-    with pytest.raises(ValueError, match=f"{CODEC} cannot be used with a storage back end"):
-        rig.HiCacheController.attach_storage_backend(None, "file")
+        model.pools()[0].get_contiguous_buf_infos()
 
 
 @pytest.mark.parametrize(
@@ -271,7 +269,7 @@ def test_a_coded_pool_hands_out_no_bytes(lossy4):
         ({CODEC: "1"}, {}, ": expected one of"),
         ({"LONGSHORE_SGLANG_PACKED": "1"}, {}, " cannot be used with LONGSHORE_SGLANG_PACKED"),
         ({"SGLANG_HUGEPAGE_SIZE": "2MB"}, {}, " cannot be used with SGLANG_HUGEPAGE_SIZE"),
-        ({}, {"hicache_storage_backend": "file"}, " cannot be used with the storage back end 'file'"),
+        ({}, {"hicache_storage_backend": "shm"}, " cannot be used with the storage back end 'shm'"),
         (
             {},
             {"disaggregation_decode_host_receive_threshold": 0.5},

@@ -35,6 +35,10 @@ class Coding(NamedTuple):
     layers: list[tuple[Any, ...]]
     fields: list[tuple[str, ...]]
     page: int
+    ranks: int
+    """That share out the tokens of one of SGLang's pages."""
+    order: str
+    """Of a page's tokens and heads on the device, which its rows do not tell."""
 
     def slots_in(self, nbytes: int) -> int:
         return kv.HostPool.slots_for(self.layers, nbytes, page_slots=self.page, codec=self.codec, fields=self.fields)
@@ -61,8 +65,9 @@ def coding(codec: str, kind: str, arguments: Mapping[str, Any], caches: Sequence
         return "it is a separate draft model's, or its size is not its own"
     layers: list[tuple[Any, ...]] = []
     fields: list[tuple[str, ...]] = []
-    page = arguments["page_size"] // arguments.get("dcp_size", 1)
-    for cache, info in zip(caches, (arguments["buffer_info"], *arguments["draft_buffer_infos"]), strict=True):
+    ranks, infos = arguments.get("dcp_size", 1), (arguments["buffer_info"], *arguments["draft_buffer_infos"])
+    page = arguments["page_size"] // ranks
+    for cache, info in zip(caches, infos, strict=True):
         values = str(cache.dtype).removeprefix("torch.")
         if values not in _TYPES or cache.dtype.itemsize != info.dtype.itemsize:
             return f"its values are {values}"
@@ -75,7 +80,8 @@ def coding(codec: str, kind: str, arguments: Mapping[str, Any], caches: Sequence
         else:
             return f"Longshore does not know what its rows of {info.kv_cache_dim} {values} are made of"
         layers += own
-    found = Coding(codec, layers, fields, page)
+    order = "+".join(info.buffers.layout.value for info in infos) if kind == "mha" else kind
+    found = Coding(codec, layers, fields, page, ranks, order)
     return found if found.saves_memory() else f"{codec} would not make its rows of {fields[0][0]} smaller"
 
 

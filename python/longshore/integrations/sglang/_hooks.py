@@ -14,6 +14,7 @@ from longshore.integrations.sglang import (
     _sglang,
     _sharing,
     _sidecars,
+    _storage,
     _submit,
 )
 
@@ -36,6 +37,7 @@ _HOOKS: dict[str, Callable[..., Any]] = {
     "count_v4_pages": _sharing.count_v4_pages,
     "attach_pools": _sidecars.attach_pools,
     "attach_storage": _own_bytes.attach_storage,
+    "create_backend": _storage.create_backend,
     "merge_operations": _indices.merge_operations,
     "move_indices": _indices.move_indices,
     "move_pool_indices": _indices.move_pool_indices,

@@ -27,6 +27,8 @@ class Lane:
         self.joint: Joint | None = None
         self.saved_numbers: range | None = None
         """The layers that this rank saves, if others save the rest."""
+        self.pages: Any = None
+        """Its memory as a storage back end sees it, if it is a lossy pool's."""
         self._stream = _load_stream(self.device)
 
     @staticmethod
@@ -52,6 +54,8 @@ class Lane:
         if self.joint:
             self.joint.close()
         self.layers = {}
+        if self.pages:
+            self.pages.kv_buffer = None
         self.loads.close()
         self.saves.close()
 

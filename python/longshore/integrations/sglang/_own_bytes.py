@@ -1,4 +1,7 @@
-"""A packed, coded, page-major or shared pool's bytes are not SGLang's, so it serves only where no one reads them."""
+"""A packed, coded, page-major or shared pool's bytes are not SGLang's, so it serves only where no one reads them.
+
+The exception is a lossy pool under a storage back end, which `_storage` sees to.
+"""
 
 import logging
 from collections import defaultdict
@@ -8,8 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from longshore import kv
-from longshore.integrations.sglang import _codec, _growth, _sglang, _sharing
+from longshore.integrations._codecs import LOSSY
+from longshore.integrations.sglang import _codec, _growth, _sglang, _sharing, _storage
 from longshore.integrations.sglang._lane import Lane, cache_layers
+from longshore.integrations.sglang._pages import Pages
 from longshore.integrations.sglang._rows import Pair, Rows
 from longshore.integrations.sglang._settings import CODEC, LAYOUT, PACKED, SHARED, choice, codec, switch
 
@@ -17,6 +22,8 @@ _log = logging.getLogger(__package__)
 
 # With pages of one slot, `page_major` cuts the layers into this many bands, as a load is cut into groups.
 _BANDS = 8
+# The settings that no storage back end goes with.
+_UNSTORED = (SHARED, LAYOUT, PACKED)
 
 
 class Plan(NamedTuple):
@@ -41,15 +48,20 @@ class Plan(NamedTuple):
 
     def lane(self, rows: Rows, slots: int, page: int, block_quota: int | None) -> Lane:
         """It has one quota for both directions."""
-        layers = cache_layers(rows.layers)
+        layers, pages = cache_layers(rows.layers), None
         if not self.has_own_memory:
             pool = kv.HostPool.over(layers, _page_major(rows, slots, page), block_quota=block_quota)
         else:
             layout: Any = "page_major" if self.is_page_major else "page_first"
             name = self.share.name if self.share else None
             coded: Any = {"codec": self.coding.codec, "fields": self.coding.fields} if self.coding else {}
+            if self.coding and self.coding.codec in LOSSY and not self.share:
+                pages = Pages(self.coding, slots, self.is_pinned)
+                coded["pages"] = pages.kv_buffer
             pool = kv.HostPool(layers, slots, page, layout, block_quota, self.is_packed, name, **coded)
-        if self.is_pinned and self.code:
+        if self.is_pinned and pages:
+            _sglang.adopt(pages.kv_buffer)
+        elif self.is_pinned and self.code:
             _log.warning(
                 "Longshore does not mlock a %s pool, as SGLang does its own. It is pinned all the same.", self.code
             )
@@ -58,6 +70,7 @@ class Plan(NamedTuple):
             first = min((view for layer in pool.host_layers for view in layer), key=torch.Tensor.data_ptr)
             _sglang.adopt(torch.empty(0, dtype=torch.uint8, device="cpu").set_(first.untyped_storage()))
         lane = Lane(rows.slot_map, rows.layers, pool, pool)
+        lane.pages = pages
         if self.share:
             lane.saved_numbers = self.share.lockstep.ranks.share_of(len(layers))
         return lane
@@ -86,10 +99,7 @@ def plan(cls: type, arguments: Mapping[str, Any], share: _sharing.Share | None) 
     """None if a pool keeps SGLang's bytes. It raises if ours are asked for and would be wrong."""
     if not _setting():
         return None
-    _refuse_readers(
-        _sglang.server_argument("memory", "hicache_storage_backend"),
-        _sglang.server_argument("disagg", "disaggregation_decode_host_receive_threshold"),
-    )
+    _refuse_readers(_sglang.server_argument)
     if coding := _coding(cls, arguments):
         return Plan(False, True, True, arguments["pin_memory"], share, coding)
     if _sglang.KINDS[cls].name not in ("mha", "mla"):
@@ -117,7 +127,7 @@ def _coding(cls: type, arguments: Mapping[str, Any]) -> _codec.Coding | None:
     if isinstance(found, str):
         _log.warning("Longshore leaves %s plain, though %s is set: %s", pool, CODEC, found)
         return None
-    if name.startswith("lossy"):
+    if name in LOSSY:
         _log.warning("Longshore keeps %s in %s, WHICH LOSES PRECISION: a host hit changes the outputs", pool, name)
     return found
 
@@ -139,7 +149,7 @@ def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
         or given.disaggregation_decode_host_receive_threshold < 1
     )
     if has_host_pools and _setting():
-        _refuse_readers(given.hicache_storage_backend, given.disaggregation_decode_host_receive_threshold)
+        _refuse_readers(lambda _, name: getattr(given, name))
         if name := codec():
             _check_codec(name)
         if switch(PACKED) and given.kv_cache_dtype in ("auto", "bf16", "bfloat16"):
@@ -151,7 +161,9 @@ def check_arguments(original: Callable[..., Any], server_args: Any) -> Any:
 
 def attach_storage(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A running server can be given a storage back end."""
-    return _refuse("a storage back end") if _setting() else original(*args, **kwargs)
+    if setting := _setting(_UNSTORED):
+        _refuse("a storage back end", setting)
+    return _storage.attach(original, *args, **kwargs) if codec() else original(*args, **kwargs)
 
 
 def forbid_reading(pool: Any) -> None:
@@ -159,25 +171,31 @@ def forbid_reading(pool: Any) -> None:
         setattr(pool, name, lambda *args, _name=name, **kwargs: _refuse(_name))
 
 
-def _setting() -> str | None:
+def _setting(among: tuple[str, ...] = (CODEC, *_UNSTORED)) -> str | None:
     """The variable that asks for bytes of our own, if one does."""
     asked = {CODEC: bool(codec()), SHARED: switch(SHARED), LAYOUT: _is_page_major(), PACKED: switch(PACKED)}
-    return next(filter(asked.get, asked), None)
+    return next(filter(asked.get, among), None)
 
 
 def _is_page_major() -> bool:
     return choice(LAYOUT, "sglang", "page_major") == "page_major"
 
 
-def _refuse_readers(storage_backend: str | None, receive_threshold: float | None) -> None:
-    if storage_backend:
-        _refuse(f"the storage back end {storage_backend!r}")
-    if receive_threshold not in (None, 1):
+def _refuse_readers(argument: Callable[[str, str], Any]) -> None:
+    if backend := argument("memory", "hicache_storage_backend"):
+        if setting := _setting(_UNSTORED):
+            _refuse(f"the storage back end {backend!r}", setting)
+        _check_codec(str(codec()))
+        _storage.check(backend, argument)
+    if argument("disagg", "disaggregation_decode_host_receive_threshold") not in (None, 1):
         _refuse("--disaggregation-decode-host-receive-threshold")
 
 
-def _refuse(reader: str) -> NoReturn:
-    raise ValueError(f"{_setting()} cannot be used with {reader}, which needs the host pool's bytes in SGLang's layout")
+def _refuse(reader: str, setting: str | None = None) -> NoReturn:
+    setting, need = setting or _setting(), "the host pool's bytes in SGLang's layout"
+    if setting == PACKED:
+        need += "; a packed page does not even stand alone, since what does not fit it is kept elsewhere"
+    raise ValueError(f"{setting} cannot be used with {reader}, which needs {need}")
 
 
 def _refuse_chosen_memory(setting: str, pool: str) -> None:

@@ -109,6 +109,8 @@ def _take_over(pool: Any, build: Build, own: _own_bytes.Plan | None, load_quota:
         pool.load_to_device_per_layer = carrier.load_to_device_per_layer
     if own:
         _own_bytes.forbid_reading(pool)
+    if lanes[0].pages:
+        lanes[0].pages.serve_for(pool)
     _log.info(
         "Longshore carries the %s pool: %s, %.2f GB pinned in %.1f s for %d slots, "
         "block quota %d for loads and %d for saves",

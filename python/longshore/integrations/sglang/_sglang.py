@@ -3,6 +3,8 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import sglang
 from sglang.kernels.ops.kvcache.hicache import hicache_block_quota_from_env
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache import device_pool_info, memory_pool_host
+from sglang.srt.mem_cache import device_pool_info, hicache_storage, memory_pool_host
 from sglang.srt.mem_cache.pool_host import base, common, dsa, mamba, mha, mha_mxfp8, minimax_m3_nvfp4, mla, qsa, unified
 from sglang.srt.mem_cache.storage.mmap.mmap_allocator import HUGEPAGE_MODE_OFF, hugepage_mode, hugepage_size_requested
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -26,6 +28,7 @@ PoolWithNoRows: Any = memory_pool_host.LogicalHostPool
 AllocatorOnly: Any = mla.MLAHostAllocation
 IndexerInfo: Any = device_pool_info.IndexKeyBufferInfo
 LatentInfo: Any = device_pool_info.MLABufferInfo
+MAIN_POOL: Any = hicache_storage.PoolName.KV
 
 
 class Kind(NamedTuple):
@@ -161,6 +164,7 @@ TARGETS: dict[str, tuple[list[str], str | None]] = {
     "count_v4_pages": ([f"{_ASSEMBLER}._deepseek_v4_num_host_pages"], None),
     "attach_pools": ([f"{_ASSEMBLER}._apply_stack_result"], "cache kvcache params result"),
     "attach_storage": ([f"{_CONTROLLERS}.HiCacheController.attach_storage_backend"], None),
+    "create_backend": ([f"{_CACHE}.storage.backend_factory.StorageBackendFactory.create_backend"], None),
     "merge_operations": ([f"{_CONTROLLERS}.CacheOperation.merge_ops"], "ops"),
     "move_indices": ([f"{_CONTROLLERS}.HiCacheController.move_indices"], "self host_indices device_indices"),
     "move_pool_indices": (
@@ -248,6 +252,26 @@ _CODEC_MEMBERS = {
 }
 _CODEC_PARAMETERS = "page_size draft_buffer_infos"
 
+# What is read, or replaced, only to store coded pages.
+_STORAGE = f"{_CACHE}.hicache_storage"
+_STORAGE_MEMBERS = {
+    f"{_CONTROLLERS}.HiCacheController": "storage_host_pool storage_config storage_backend page_size"
+    " page_get_func page_set_func",
+    f"{_STORAGE}.HiCacheStorageConfig": "model_name should_split_heads is_rank_replicated"
+    " tp_rank tp_size pp_rank pp_size dcp_rank",
+    f"{_STORAGE}.HiCacheFile": "file_path metadata_cache _get_component_key",
+    f"{_STORAGE}.PoolTransfer": "keys",
+    f"{_ARGUMENTS}.fields.memory.Memory": "hicache_storage_key_scheme",
+}
+_STORAGE_PARAMETERS = {
+    f"{_CONTROLLERS}.HiCacheController._generic_page_get": "self operation hash_values host_indices extra_info",
+    f"{_CONTROLLERS}.HiCacheController._generic_page_set": "self hash_values host_indices extra_info",
+    f"{_STORAGE}.HiCacheStorage.register_mem_pool_host": "self mem_pool_host",
+    f"{_STORAGE}.HiCacheStorage.register_mem_host_pool_v2": "self host_pool host_pool_name",
+    f"{_STORAGE}.HiCacheStorage.batch_get_v2": "self transfers extra_info",
+    f"{_STORAGE}.HiCacheStorage.batch_set_v2": "self transfers extra_info",
+}
+
 
 def misfits() -> Iterator[str]:
     """What keeps the whole plug-in off. It raises if a target or a class is missing."""
@@ -288,6 +312,13 @@ def codec_misfits() -> Iterator[str]:
     yield from _missing_members(_GROWTH_MEMBERS, _CODEC_MEMBERS)
     for cls in (mha.MHATokenToKVPoolHost, mla.MLATokenToKVPoolHost):
         yield from _not_taken(cls, _CODEC_PARAMETERS)
+
+
+def storage_misfits() -> Iterator[str]:
+    """What keeps coded pages from being stored."""
+    yield from _missing_members(_STORAGE_MEMBERS)
+    for target, parameters in _STORAGE_PARAMETERS.items():
+        yield from _other_parameters(target, pkgutil.resolve_name(target), parameters)
 
 
 def _missing_members(*tables: dict[str, str]) -> Iterator[str]:
@@ -374,6 +405,16 @@ def adopt(buffer: Any) -> None:
 def unregister(buffer: Any) -> None:
     if getattr(buffer, common._CUDA_HOST_REGISTERED_RANGES_ATTR, None):
         common._cuda_host_unregister(buffer)  # noqa: SLF001
+
+
+def remove_stored_file(backend: Any, key: str, pool_name: Any) -> None:
+    """The file back ends never write over a page, so a damaged one would cut its prefix short for good."""
+    if isinstance(backend, hicache_storage.HiCacheFile):
+        stem = backend._get_component_key(key, pool_name)  # noqa: SLF001
+        with suppress(OSError):
+            Path(backend.file_path, f"{stem}.bin").unlink()
+        if backend.metadata_cache is not None:
+            backend.metadata_cache.remove(stem)
 
 
 def counter_class(collector: Any) -> Any:
