@@ -3,6 +3,7 @@
     python benches/server.py vllm path/to/model --chart throughput.svg
     python benches/server.py vllm path/to/model --mode own --mode lossy4 --fill 3
     python benches/server.py sglang path/to/model --mode own --mode page_major -- --page-size 64
+    python benches/server.py sglang path/to/model --restart folder --mode own --mode lossy4 -- --page-size 64
 
 It needs an ordinary install of the engine, with Longshore in it. Arguments after `--` go to every server.
 Requests are random token ids, and servers listen on 127.0.0.1 alone.
@@ -11,14 +12,17 @@ Requests are random token ids, and servers listen on 127.0.0.1 alone.
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import aiohttp
+import server_restart
 import server_workloads as workloads
 from report import Tables
 from server_engines import ENGINES, Server, Sizes
@@ -41,8 +45,7 @@ def bytes_per_token(model: Path) -> int:
 
 async def measure(group: list[Server], options: argparse.Namespace, tables: Tables, curves: dict) -> None:
     """The servers of a group take turns at each workload, because the card's clock and the link both drift."""
-    lengths = options.prefix or [length for length in (256, 1024, 8192, 32768) if length < 0.9 * options.gpu_tokens]
-    offloading = [server for server in group if server.mode != "none"]
+    lengths, offloading = options.prefix, [server for server in group if server.mode != "none"]
     for server in offloading:
         verdicts = await workloads.compare_logprobs(server, lengths[:3])
         tables[LOGPROBS][server.mode] |= verdicts
@@ -87,7 +90,10 @@ def arguments() -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("engine", choices=ENGINES)
     add("model", type=Path, help="a folder with the model's config.json and weights")
-    add("--mode", action="append", choices=Server.MODES, help="run only this one; by default none, own and longshore")
+    modes = f"{', '.join(Server.MODES)} or a codec's name"
+    add("--mode", action="append", help=f"run only this one: {modes}; by default the first three")
+    add("--restart", type=Path, metavar="FOLDER", help="in place of all else, restart each server on a file tier there")
+    add("--settle", type=float, default=2, metavar="SECONDS", help="with no new file, after which the tier is written")
     add("--gpu-tokens", type=int, default=40960, help="in the GPU's cache")
     add("--host-ratio", type=int, default=4, help="the host pool's size over that")
     add("--token-bytes", type=int, help="of the cache, for vLLM; by default read from config.json, in bf16")
@@ -103,29 +109,45 @@ def arguments() -> tuple[argparse.Namespace, list[str]]:
     options = parser.parse_args(words[:end])
     if options.mode and "page_major" in options.mode and options.engine == "vllm":
         parser.error("page_major is a setting under SGLang alone")
-    if set(options.mode or []) & set(Server.CODECS) and options.engine == "sglang":
-        parser.error("a codec is a mode under vLLM alone")
+    if not all(mode.isidentifier() for mode in options.mode or []):
+        parser.error(f"a mode is {modes}")
+    if options.restart and (options.together or options.chart or "none" in (options.mode or [])):
+        parser.error("--restart goes with none of --together, --chart and --mode none")
+    options.prefix = options.prefix or [
+        length for length in (256, 1024, 8192, 32768) if length < 0.9 * options.gpu_tokens
+    ]
     return options, words[end + 1 :]
 
 
 async def main() -> None:
     options, flags = arguments()
     token_bytes = (options.token_bytes or bytes_per_token(options.model)) if options.engine == "vllm" else 0
-    sizes, tables, curves = Sizes(options.gpu_tokens, options.host_ratio, token_bytes), Tables(*TITLES), {}
-    modes, logs = options.mode or Server.MODES[:3], Path(tempfile.mkdtemp(prefix="longshore-servers-"))
+    sizes, curves = Sizes(options.gpu_tokens, options.host_ratio, token_bytes), {}
+    tables = Tables(*(server_restart.TITLES if options.restart else TITLES))
+    modes = options.mode or Server.MODES[bool(options.restart) : 3]
+    logs = Path(tempfile.mkdtemp(prefix="longshore-servers-"))
     print(f"The servers' logs are in {logs}.", file=sys.stderr)
+
+    @contextlib.asynccontextmanager
+    async def serving(group: list[str], disk: Path | None = None, run: str = "") -> AsyncIterator[list[Server]]:
+        async with contextlib.AsyncExitStack() as stack:
+            # A server closes idle connections, perhaps just as a request is sent.
+            connector = aiohttp.TCPConnector(force_close=True)
+            http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector, read_bufsize=1 << 22))
+            servers = [ENGINES[options.engine](mode, sizes, http, logs / f"{mode}{run}.log", disk) for mode in group]
+            for server in servers:
+                stack.enter_context(server.running(options.model, flags))
+            for server in servers:
+                await server.wait_until_ready()
+            yield servers
+
     try:
         for group in [modes] if options.together else [[mode] for mode in modes]:
-            async with contextlib.AsyncExitStack() as stack:
-                # A server closes idle connections, perhaps just as a request is sent.
-                connector = aiohttp.TCPConnector(force_close=True)
-                http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector, read_bufsize=1 << 22))
-                servers = [ENGINES[options.engine](mode, sizes, http, logs) for mode in group]
-                for server in servers:
-                    stack.enter_context(server.running(options.model, flags))
-                for server in servers:
-                    await server.wait_until_ready()
-                await measure(servers, options, tables, curves)
+            if options.restart:
+                await server_restart.measure(functools.partial(serving, group), options, tables)
+            else:
+                async with serving(group) as servers:
+                    await measure(servers, options, tables, curves)
     finally:
         # A server takes minutes, so what was measured before a failure is worth having.
         print(tables, flush=True)

@@ -35,17 +35,19 @@ class Reply:
     """Its seconds from the request."""
     cached_tokens: int = 0
     host_tokens: float = 0
+    disk_tokens: float = 0
 
 
 class Server(abc.ABC):
-    CODECS = ("lossy8", "lossy5", "lossy4")
-    MODES = ("none", "own", "longshore", "packed", "page_major", *CODECS)
+    MODES = ("none", "own", "longshore", "packed", "page_major")
+    """Any other mode is the name of a codec, which the server judges."""
     TRANSFERS: tuple[tuple[str, str], ...]
     """The metrics of the bytes and the seconds of loads, and then of saves."""
 
-    def __init__(self, mode: str, sizes: Sizes, http: aiohttp.ClientSession, logs: Path) -> None:
-        self.mode, self.sizes, self._http, self._log = mode, sizes, http, logs / f"{mode}.log"
-        self._is_ours = mode not in ("none", "own")
+    def __init__(self, mode: str, sizes: Sizes, http: aiohttp.ClientSession, log: Path, disk: Path | None) -> None:
+        """`disk` is a folder for the engine's file tier, if it is to have one."""
+        self.mode, self.sizes, self.disk, self._http, self._log = mode, sizes, disk, http, log
+        self._is_ours, self._codec = mode not in ("none", "own"), None if mode in self.MODES else mode
 
     @abc.abstractmethod
     def command(self, model: Path) -> tuple[list[str], dict[str, str]]:
@@ -110,16 +112,18 @@ class Server(abc.ABC):
         return reply
 
     async def generate_alone(self, prompt: list[int], count: int, with_logprobs: bool = False) -> Reply:
-        """With no other request under way, `host_tokens` is known under every engine."""
+        """With no other request under way, `host_tokens` and `disk_tokens` are known under every engine."""
         return await self.generate(prompt, count, with_logprobs)
 
     async def metrics(self) -> collections.Counter[str]:
-        """Each summed over its labels."""
+        """Each summed over its labels; and for each `source`, as `name/source`."""
         async with self._http.get(f"{self._url}/metrics", raise_for_status=True) as response:
             families = text_string_to_metric_families(await response.text())
         totals: collections.Counter[str] = collections.Counter()
         for sample in (sample for family in families for sample in family.samples):
             totals[sample.name] += sample.value
+            if source := sample.labels.get("source"):
+                totals[f"{sample.name}/{source}"] += sample.value
         return totals
 
 
@@ -134,7 +138,11 @@ class SGLang(Server):
         words += ["--enable-metrics", "--incremental-streaming-output"]
         if self.mode != "none":
             words += ["--enable-hierarchical-cache", "--hicache-ratio", str(self.sizes.host_ratio)]
+        if self.disk:
+            words += ["--hicache-storage-backend", "file", "--hicache-storage-prefetch-policy", "wait_complete"]
         return words, {
+            "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(self.disk or ""),
+            "LONGSHORE_SGLANG_CODEC": self._codec or "",
             "LONGSHORE_SGLANG": str(int(self._is_ours)),
             "LONGSHORE_SGLANG_PACKED": str(int(self.mode == "packed")),
             "LONGSHORE_SGLANG_LAYOUT": "page_major" if self.mode == "page_major" else "sglang",
@@ -150,7 +158,8 @@ class SGLang(Server):
         reply.tokens += chunk["output_ids"]
         reply.logprobs += facts.get("output_top_logprobs") or []
         reply.cached_tokens = facts["cached_tokens"]
-        reply.host_tokens = (facts.get("cached_tokens_details") or {}).get("host", 0)
+        details = facts.get("cached_tokens_details") or {}
+        reply.host_tokens, reply.disk_tokens = details.get("host", 0), details.get("storage", 0)
 
 
 class VLLM(Server):
@@ -159,6 +168,7 @@ class VLLM(Server):
         ("vllm:kv_offload_store_bytes_total", "vllm:kv_offload_store_time_total"),
     )
     HOST_HITS = "vllm:external_prefix_cache_hits_total"
+    DISK_HITS = "vllm:prompt_tokens_cached_by_source_total/disk"
 
     def command(self, model: Path) -> tuple[list[str], dict[str, str]]:
         tokens, ratio, token_bytes = self.sizes
@@ -166,9 +176,12 @@ class VLLM(Server):
         words += ["--kv-cache-memory-bytes", str(tokens * token_bytes), "--max-model-len", str(tokens * 9 // 10)]
         words += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         extra: dict[str, Any] = {"cpu_bytes_to_use": ratio * tokens * token_bytes}
+        if self.disk:
+            extra["spec_name"] = "TieringOffloadingSpec"
+            extra["secondary_tiers"] = [{"type": "fs", "root_dir": str(self.disk)}]
         if self._is_ours:
             extra |= {"spec_name": "LongshoreSpec", "spec_module_path": "longshore.integrations.vllm"}
-            extra |= {"codec": self.mode} if self.mode in self.CODECS else {"packed": self.mode == "packed"}
+            extra |= {"codec": self._codec} if self._codec else {"packed": self.mode == "packed"}
         if self.mode != "none":
             transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
             words += ["--kv-transfer-config", json.dumps(transfer)]
@@ -189,7 +202,8 @@ class VLLM(Server):
     async def generate_alone(self, prompt: list[int], count: int, with_logprobs: bool = False) -> Reply:
         before = await self.metrics()
         reply = await self.generate(prompt, count, with_logprobs)
-        reply.host_tokens = (await self.metrics() - before)[self.HOST_HITS]
+        counted = await self.metrics() - before
+        reply.host_tokens, reply.disk_tokens = counted[self.HOST_HITS], counted[self.DISK_HITS]
         return reply
 
 

@@ -12,7 +12,9 @@ import pytest
 pytest.importorskip("aiohttp", reason="`scripts/engines` installs it")
 
 HERE = Path(__file__).parent
-SMALL = "--gpu-tokens 2000 --context 256 --visits 60 --rounds 1 --fill 0.5 --fill 3 --prefix 256 --prefix 1024"
+SMALL = (
+    "--gpu-tokens 2000 --context 256 --visits 60 --rounds 1 --fill 0.5 --fill 3 --prefix 256 --prefix 1024 --settle 0"
+)
 
 
 @pytest.fixture
@@ -62,9 +64,25 @@ def test_wrong_bytes_from_the_host_are_seen(benchmark, engine):
     assert rows(benchmark(engine, "--mode longshore -- --damage"), "longshore")[0] == ["DIFFERENT"] * 2
 
 
-def test_a_codec_reaches_the_server_with_the_same_bytes_and_chats(benchmark):
-    logprobs, _, chat, _ = rows(benchmark("vllm", "--mode lossy4"), "lossy4")
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_codec_reaches_the_server_with_the_same_bytes_and_chats(benchmark, engine):
+    logprobs, _, chat, _ = rows(benchmark(engine, "--mode lossy4"), "lossy4")
     assert (logprobs, hits(chat)) == (["different, as the code is lossy"] * 2, [1, 1])
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_restart_finds_the_first_servers_files_and_counts_their_bytes(benchmark, engine, tmp_path):
+    done = benchmark(engine, f"--restart {tmp_path}/disk --mode own --mode lossy4")
+    for mode, token_bytes in (("own", "128"), ("lossy4", "32")):
+        logprobs, first_tokens, disk = rows(done, mode)
+        assert (logprobs, hits(first_tokens), disk[1]) == (["equal"] * 2, [1, 1], token_bytes)
+    assert not list((tmp_path / "disk").iterdir())
+
+
+@pytest.mark.parametrize(("flag", "verdict"), [("--damage-disk", "DIFFERENT"), ("--forget-disk", "no disk hit")])
+def test_a_restart_that_goes_wrong_is_seen(benchmark, tmp_path, flag, verdict):
+    done = benchmark("sglang", f"--restart {tmp_path} --mode lossy4 -- {flag}")
+    assert rows(done, "lossy4")[0] == [verdict] * 2
 
 
 def test_the_engines_own_figures_do_not_pass_for_ours(benchmark):
