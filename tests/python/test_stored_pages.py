@@ -121,6 +121,7 @@ def test_a_bad_page_or_key_is_refused_before_any_is_sealed(page, keys, error, wo
         (np.zeros((4, 32), np.uint8)[::-1], {}, "bytes apart"),
         (read_only(np.zeros((4, 32), np.uint8)), {}, "read-only"),
         (np.zeros((4, 32), np.uint8), {"packed": True}, "no page of it stands alone"),
+        (np.zeros((4, 32), np.uint8), {"codec": "exact"}, "no page of it stands alone"),
     ],
 )
 def test_pages_that_do_not_fit_a_pool_are_refused(pages, options, words):

@@ -20,8 +20,6 @@ from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
 from vllm_layers import attention, mla, recurrent
 from vllm_server import DENSE, PAGE_BYTES, WINDOW, Engine, Server, configure, offloading
 
-from longshore.integrations.vllm import _settings
-
 CODECS = [None, "lossy4"]
 # In blocks of one row, the window's group has fewer bytes than the other.
 UNEQUAL_GROUPS = [attention(), attention(), attention(window=WINDOW), attention(), attention(window=WINDOW)]
@@ -237,12 +235,11 @@ def test_recurrent_state_goes_to_a_plain_pools_tiers_whole(tmp_path):
     scheduler.shutdown()
 
 
-def test_pools_with_overflow_are_refused_before_the_model_loads(tmp_path, monkeypatch):
+def test_pools_with_overflow_are_refused_before_the_model_loads(tmp_path):
     with pytest.raises(ValueError, match=r"secondary_tiers: .* a packed pool keeps what does not fit a page elsewhere"):
         configure(tmp_path, tiered(tmp_path, packed=True))
-    monkeypatch.setattr(_settings, "_check_codec", lambda *_: None)
-    with pytest.raises(ValueError, match=r"secondary_tiers: .* another keeps what does not fit a page elsewhere"):
-        configure(tmp_path, tiered(tmp_path, "another"))
+    with pytest.raises(ValueError, match=r"secondary_tiers: .* exact keeps what does not fit a page elsewhere"):
+        configure(tmp_path, tiered(tmp_path, "exact"))
 
 
 def test_so_is_a_tier_that_vllm_does_not_have(tmp_path):

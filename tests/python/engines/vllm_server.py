@@ -125,7 +125,7 @@ class Server(Engine):
         config, planned, (worker,), self.errors = self.config, self.plan, self.workers, []
         self.layers, self.cache_config = worker.layers, worker.plan
         self.connector, self.caches = worker.connector, worker.caches
-        self.is_lossy = "codec" in transfer["kv_connector_extra_config"]
+        self.is_lossy = transfer["kv_connector_extra_config"].get("codec", "").startswith("lossy")
 
         block_size, hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(planned, config)
         structure = StructuredOutputManager(config)

@@ -57,5 +57,5 @@ def _check_codec(codec: Any, cache_dtype: str, has_recurrent_state: bool) -> Non
         raise ValueError(f"codec: it takes a cache of {', '.join(WIDEST_TYPES)}, and this one is {cache_dtype}")
     if slots <= kv.HostPool.slots_for(rows, 1 << 30):
         raise ValueError(f"codec: {codec} saves nothing on a cache of {cache_dtype}")
-    if has_recurrent_state:
+    if has_recurrent_state and codec in LOSSY:
         raise ValueError("codec: this model has recurrent state, which vLLM keeps in the same bytes as keys and values")

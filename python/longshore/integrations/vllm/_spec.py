@@ -57,6 +57,8 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
         self._sizing, self._has_adopted = classes.sizing(self), False
 
     def _make_room(self, codec: str | None) -> None:
+        if codec:
+            _codes.check_contents(self._stages, codec)
         plain = classes.sizing(self)
         chunks, size = self._count_chunks(classes.budget(self), plain.blocks_per_chunk)
         classes.resize(self, chunks, size)
@@ -68,6 +70,8 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
                 chunks,
                 plain.chunks,
             )
+        elif codec:
+            log.info("Longshore's codec %s holds %d chunks where a plain pool holds %d.", codec, chunks, plain.chunks)
 
     def _count_chunks(self, budget: classes.Budget, blocks_per_chunk: int) -> tuple[int, int]:
         """How many fit, and their bytes in all pools."""
@@ -105,8 +109,8 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
         if not self._settings.codec:
             return Worker(kv_caches, plain_pieces(cache), self._sizing, self._settings, name)
         stage = pages.own_stage(self._stages, self.config, cache)
-        pieces, most_bytes = _codes.coded_pieces(self._stages[stage]), self._room.pool_bytes[stage]
-        return Worker(kv_caches, pieces, self._sizing, self._settings, name, most_bytes)
+        pieces = _codes.coded_pieces(self._stages[stage], self._settings.codec)
+        return Worker(kv_caches, pieces, self._sizing, self._settings, name, self._room.pool_bytes[stage])
 
     def _shared_name(self) -> str:
         # Two servers on one host may have been given the same engine_id.

@@ -5,7 +5,7 @@ from typing import Any
 from longshore import kv
 from longshore.integrations.vllm import _tiers
 from longshore.integrations.vllm._blocks import Group
-from longshore.integrations.vllm._codes import check_anything_is_coded
+from longshore.integrations.vllm._codes import coded_pieces
 from longshore.integrations.vllm._engine import classes, executor, jobs, pages, tiers
 from longshore.integrations.vllm._engine.misfit import log
 from longshore.integrations.vllm._settings import Settings
@@ -20,8 +20,6 @@ class TieredSpec(LongshoreSpec, _TieringOffloadingSpec):  # type: ignore[misc]
 
     def _count_chunks(self, budget: classes.Budget, blocks_per_chunk: int) -> tuple[int, int]:
         codec, layout = self._settings.codec, self.config.kv_cache_layout
-        if codec:
-            check_anything_is_coded(self._stages)
         self._chunk = _tiers.Chunk(self._stages, budget.pools, codec, blocks_per_chunk, layout)
         self._model = tiers.rename_model(self, f"-{self._chunk.name}")
         region = executor.shared_region_name(self.extra_config)
@@ -60,7 +58,7 @@ class _TieredWorker(Worker):
         pool: int,
     ) -> None:
         self._stage, self._region, self._chunk, self._number = stage, region, chunk, pool
-        super().__init__(kv_caches, _tiers.stored_pieces(stage, settings.codec), size, settings, None)
+        super().__init__(kv_caches, coded_pieces(stage, settings.codec), size, settings, None)
 
     def _make_pool(self, layers: list[Any], slots: int, options: dict[str, Any]) -> kv.HostPool:
         found = kv.PageFormat(layers, **{name: options[name] for name in ("page_slots", "codec", "fields")})

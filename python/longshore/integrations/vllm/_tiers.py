@@ -10,20 +10,14 @@ import numpy as np
 import torch
 
 from longshore import kv
-from longshore.integrations.vllm._blocks import Group, Piece, arrange
+from longshore.integrations.vllm._blocks import Group, arrange
 from longshore.integrations.vllm._codes import coded_pieces
-from longshore.integrations.vllm._engine.pages import Content, Stage
-
-
-def stored_pieces(stage: Stage, codec: Any) -> list[Piece]:
-    """Only the layers' own bytes. What lies between them on the GPU may be left from any request."""
-    exact = [run._replace(content=Content("bytes")) for run in stage.runs]
-    return coded_pieces(stage if codec else stage._replace(runs=exact))
+from longshore.integrations.vllm._engine.pages import Stage
 
 
 def _blank_cache(stage: Stage, codec: Any, device: Any) -> tuple[list[Any], list[Any], list[Group]]:
     zeros = [torch.zeros(2, width, dtype=torch.int8, device=device) for width in stage.row_bytes]
-    return arrange(zeros, stored_pieces(stage, codec), len(stage.reaches))
+    return arrange(zeros, coded_pieces(stage, codec), len(stage.reaches))
 
 
 class Chunk:

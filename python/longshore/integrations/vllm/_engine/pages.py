@@ -34,6 +34,8 @@ class Content(NamedTuple):
     description: str
     # Of one token in one head. With none, every bit must come back.
     fields: tuple[Field, ...] = ()
+    # All of it, whatever it means. A code that loses nothing needs to know no more.
+    is_bfloat16: bool = False
 
 
 class Run(NamedTuple):
@@ -78,6 +80,11 @@ def fp8_types(worker: Any) -> dict[str, str]:
 
 
 def _content(spec: Any, fp8_type: str | None) -> Content:
+    dtypes = getattr(spec, "dtypes", None) or [getattr(spec, "dtype", None)]
+    return _meaning(spec, fp8_type)._replace(is_bfloat16=set(map(str, dtypes)) == {"torch.bfloat16"})
+
+
+def _meaning(spec: Any, fp8_type: str | None) -> Content:
     from vllm.v1 import kv_cache_interface as kinds
 
     if not isinstance(spec, kinds.AttentionSpec):
