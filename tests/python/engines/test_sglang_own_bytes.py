@@ -204,4 +204,4 @@ def test_hugetlb_pages_that_are_switched_off_are_no_choice(packed, monkeypatch):
 
 def test_a_packed_pool_says_that_it_is_not_locked(packed, caplog):
     build(pin_memory=True)
-    assert "does not mlock a packed pool" in caplog.text
+    assert "does not mlock this packed pool" in caplog.text

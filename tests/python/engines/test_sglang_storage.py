@@ -23,8 +23,6 @@ from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
 from sglang_storage import stored
 from test_sglang_codec import CODEC, Server
 
-from longshore.integrations.sglang import _codec
-
 MODELS = {"dense": models.dense, "windowed": models.windowed, "indexed": partial(models.indexed, layers=2)}
 
 
@@ -207,7 +205,7 @@ def test_half_a_page_that_mooncake_has_wrong_or_short_is_a_miss(mooncake, monkey
     [
         ({}, {"hicache_storage_backend": "hf3fs"}, "'hf3fs': only file, .* are known to keep coded pages whole"),
         ({}, {"hicache_storage_key_scheme": "unified"}, "unified cuts a page by layers and heads"),
-        ({CODEC: "another"}, {}, "another keeps what does not fit a page elsewhere"),
+        ({CODEC: "exact"}, {}, "exact keeps what does not fit a page elsewhere"),
         ({CODEC: "", "LONGSHORE_SGLANG_PACKED": "1"}, {}, "what does not fit it is kept elsewhere"),
         ({"LONGSHORE_SGLANG_LAYOUT": "page_major"}, {}, "LONGSHORE_SGLANG_LAYOUT cannot be used with"),
         ({ranks.SHARED: "1"}, {}, f"{ranks.SHARED} cannot be used with"),
@@ -216,7 +214,6 @@ def test_half_a_page_that_mooncake_has_wrong_or_short_is_a_miss(mooncake, monkey
 def test_the_launcher_refuses_and_so_does_a_running_server(variables, arguments, said, monkeypatch):
     arguments = {"hicache_storage_backend": "file", **arguments}
     rig.launch(enable_hierarchical_cache=True, hicache_storage_backend="file")
-    monkeypatch.setattr(_codec, "check", lambda codec: None)
     for variable in variables.items():
         monkeypatch.setenv(*variable)
     with pytest.raises(ValueError, match=said):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from longshore import kv
+from longshore.integrations._codecs import LOSSY
 from longshore.integrations.sglang import _sglang
 from longshore.integrations.sglang._settings import CODEC
 
@@ -59,6 +60,8 @@ def check(codec: Any) -> None:
 
 def coding(codec: str, kind: str, arguments: Mapping[str, Any], caches: Sequence[Any]) -> Coding | str:
     """Or why the pool stays plain. Only the `caches` know their types: SGLang hands fp8 to a pool as bytes."""
+    if kind in _KEPT_EXACT and codec not in LOSSY:
+        return "only pools of plain keys and values, or of latents, are coded"
     if reason := _KEPT_EXACT.get(kind) or _unfit_server():
         return reason
     if not caches:

@@ -63,7 +63,7 @@ class Plan(NamedTuple):
             _sglang.adopt(pages.kv_buffer)
         elif self.is_pinned and self.code:
             _log.warning(
-                "Longshore does not mlock a %s pool, as SGLang does its own. It is pinned all the same.", self.code
+                "Longshore does not mlock this %s pool, as SGLang does its own. It is pinned all the same.", self.code
             )
         elif self.is_pinned and self.has_own_memory:
             # The storage of the first view reaches to the end of the pool's memory.
