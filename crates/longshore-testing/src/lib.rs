@@ -3,6 +3,7 @@
 mod foreign;
 mod heap;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -49,8 +50,11 @@ pub fn on_device<T: Pod>(stream: &Stream, values: &[T]) -> Buffer {
 /// `LONGSHORE_TEST_COMPILERS=cuda,hip` names those whose absence is a failure.
 pub fn compile_everywhere<A: Pod>(source: &Source) {
     let required = std::env::var("LONGSHORE_TEST_COMPILERS").unwrap_or_default();
-    let is_hip_5 = Platform::get(Vendor::Amd).is_ok_and(|hip| hip.version().major == 5);
-    let amd = if is_hip_5 { ["gfx908", "gfx90a", "gfx1030"] } else { ["gfx90a", "gfx942", "gfx1100"] };
+    let amd = match Platform::get(Vendor::Amd).map(|hip| hip.version().major) {
+        Ok(5) => ["gfx908", "gfx90a", "gfx1030"],
+        Ok(7..) => ["gfx942", "gfx950", "gfx1201"],
+        _ => ["gfx90a", "gfx942", "gfx1100"],
+    };
     let targets = [(Vendor::Nvidia, ["sm_80", "sm_90", "sm_100"]), (Vendor::Amd, amd)];
     for (vendor, architectures) in targets {
         if let Err(cause) = Platform::compiler(vendor) {
@@ -89,7 +93,7 @@ macro_rules! twin {
 
 /// A command that runs the current test again in a process of its own, where [`is_child`] holds.
 pub fn child() -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = program(std::env::args_os().next().unwrap());
     command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env("LONGSHORE_TEST_CHILD", "1");
     command
 }
@@ -126,7 +130,15 @@ pub fn in_fork(work: impl FnOnce() -> bool) -> bool {
 
 /// The `longshore` command: the one that cargo `built`, unless a bundle for another host has it elsewhere.
 pub fn longshore_command(built: &str) -> Command {
-    Command::new(std::env::var_os("LONGSHORE_TEST_COMMAND").unwrap_or(built.into()))
+    program(std::env::var_os("LONGSHORE_TEST_COMMAND").unwrap_or(built.into()))
+}
+
+/// On the virtual GPU's HIP 7, each program needs a loader before it.
+fn program(path: OsString) -> Command {
+    let Some(loader) = std::env::var_os("VGPU_LOADER") else { return Command::new(path) };
+    let mut command = Command::new(loader);
+    command.arg(path);
+    command
 }
 
 /// Whether this process was started by [`child`].

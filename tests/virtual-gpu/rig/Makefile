@@ -1,10 +1,11 @@
 # scripts/virtual-gpu sets OUT, HSA_INCLUDE, HIP_MAJOR, and RTC: the library in which hiprtc is.
 
-SOURCES := $(filter-out hiprtc.cpp,$(wildcard *.cpp))
+SOURCES := $(filter-out hiprtc.cpp probe.cpp,$(wildcard *.cpp))
+COPIED := $(OUT)/device.h $(OUT)/enter $(OUT)/load
 FLAGS := -std=c++17 -O2 -g1 -fPIC -fno-plt -fno-semantic-interposition -Wall -Wextra \
 	-isystem $(HSA_INCLUDE) -DHIP_MAJOR=$(HIP_MAJOR) -DHOST_COMPILER='"$(CXX)"'
 
-all: $(OUT)/libhsa-runtime64.so.1 $(OUT)/$(RTC) $(OUT)/device.h $(OUT)/enter
+all: $(OUT)/libhsa-runtime64.so.1 $(OUT)/$(RTC) $(OUT)/probe $(COPIED)
 
 $(OUT)/%.o: %.cpp $(wildcard *.h)
 	$(CXX) $(FLAGS) -c $< -o $@
@@ -20,5 +21,8 @@ $(OUT)/$(RTC): hiprtc.cpp recipe.h elf_file.h
 	$(CXX) $(FLAGS) -DREAL_LIBRARY='"libreal-hiprtc.so"' -shared $< -o $@ \
 		-Wl,-soname,$(@F),--no-as-needed $(OUT)/empty.o
 
-$(OUT)/device.h $(OUT)/enter: $(OUT)/%: %
+$(OUT)/probe: probe.cpp
+	$(CXX) $(FLAGS) $< -o $@
+
+$(COPIED): $(OUT)/%: %
 	cp $< $@

@@ -6,6 +6,7 @@
 
 #include "fault.h"
 #include "memory.h"
+#include "settings.h"
 #include "simt.h"
 
 extern "C" void __asan_loadN(uintptr_t address, size_t bytes);
@@ -13,6 +14,8 @@ extern "C" void __asan_storeN(uintptr_t address, size_t bytes);
 
 namespace vgpu {
 namespace {
+
+constexpr size_t MOST_MIRRORED = 64 << 20;
 
 enum class Access { Load, Store };
 
@@ -27,24 +30,14 @@ hsa_agent_t gpu;
 Span module, stacks;
 std::array<Span, 512> allowed;  // Ranges that have passed the check, by page number.
 auto& mirrors = *new std::unordered_map<uintptr_t, Mirror>;
+auto& cached = *new std::unordered_map<uintptr_t, Mirror>;  // Left by kernels that have ended.
+Span widest_store;                                          // The last of its width.
 
 bool holds(Span span, uintptr_t address, size_t bytes) {
   return address - span.base < span.bytes && bytes <= span.bytes - (address - span.base);
 }
 
 Span& allowed_near(uintptr_t address) { return allowed[address / PAGE % allowed.size()]; }
-
-Span mirror_page(const Region& region, uintptr_t page) {
-  const uintptr_t base = std::max(page, region.base);
-  const size_t bytes = std::min(page + PAGE, region.base + region.bytes) - base;
-  if (mirrors.count(page) == 0) {
-    const uintptr_t host = region.host + (base - region.base);
-    const char* contents = reinterpret_cast<const char*>(host);
-    const Mirror& mirror = mirrors[page] = {base, host, {contents, contents + bytes}};
-    std::memcpy(reinterpret_cast<char*>(base), mirror.original.data(), bytes);
-  }
-  return {base, bytes};
-}
 
 // Writes no byte that the kernel left alone: the host, or another process, may be using it.
 void copy_back(const Mirror& mirror) {
@@ -56,6 +49,19 @@ void copy_back(const Mirror& mirror) {
   for (size_t i = 0; i < bytes; i++) {
     if (now[i] != before[i]) host[i] = now[i];
   }
+}
+
+Span mirror_page(const Region& region, uintptr_t page) {
+  const uintptr_t base = std::max(page, region.base);
+  const size_t bytes = std::min(page + PAGE, region.base + region.bytes) - base;
+  if (auto left = cached.extract(page)) copy_back(left.mapped());
+  if (mirrors.count(page) == 0) {
+    const uintptr_t host = region.host + (base - region.base);
+    const char* contents = reinterpret_cast<const char*>(host);
+    const Mirror& mirror = mirrors[page] = {base, host, {contents, contents + bytes}};
+    std::memcpy(reinterpret_cast<char*>(base), mirror.original.data(), bytes);
+  }
+  return {base, bytes};
 }
 
 __attribute__((noinline)) void check_slowly(Access access, uintptr_t address, size_t bytes) {
@@ -77,11 +83,13 @@ __attribute__((noinline)) void check_slowly(Access access, uintptr_t address, si
 }
 
 inline void check(Access access, uintptr_t address, size_t bytes) {
-  if (holds(allowed_near(address), address, bytes)) return;
-  if (holds(stacks, address, bytes) || holds(module, address, bytes)) {
-    return access == Access::Load ? __asan_loadN(address, bytes) : __asan_storeN(address, bytes);
+  if (!holds(allowed_near(address), address, bytes)) {
+    if (holds(stacks, address, bytes) || holds(module, address, bytes)) {
+      return access == Access::Load ? __asan_loadN(address, bytes) : __asan_storeN(address, bytes);
+    }
+    check_slowly(access, address, bytes);
   }
-  check_slowly(access, address, bytes);
+  if (access == Access::Store && bytes >= widest_store.bytes) widest_store = {address, bytes};
 }
 
 }  // namespace
@@ -93,13 +101,28 @@ void begin_accesses(hsa_agent_t on_gpu, Span in_module, Span on_stacks) {
 }
 
 void end_accesses() {
+  if (settings().caches_registered && cached.size() * PAGE < MOST_MIRRORED) cached.merge(mirrors);
   for (const auto& [page, mirror] : mirrors) copy_back(mirror);
   if (!mirrors.empty()) mirrors = {};
   allowed = {};
+  widest_store = {};
+}
+
+void write_back_caches() {
+  if (cached.empty()) return;
+  const auto held = hold_regions();
+  for (const auto& [page, mirror] : cached) {
+    if (find_region(mirror.base)) copy_back(mirror);
+  }
+  cached = {};
+}
+
+void spoil_a_store() {
+  if (widest_store.bytes) *reinterpret_cast<char*>(widest_store.base) ^= 1;
 }
 
 void limit_mirrors() {
-  if (mirrors.size() * PAGE > 64 << 20) end_accesses();
+  if (mirrors.size() * PAGE > MOST_MIRRORED) end_accesses();
 }
 
 }  // namespace vgpu

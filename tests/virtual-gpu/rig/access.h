@@ -18,4 +18,10 @@ void end_accesses();
 // Copies mirrored pages back early if there are many. Only between blocks.
 void limit_mirrors();
 
+// Shows the host what kernels have written to registered memory, on the GPUs that cache it.
+void write_back_caches();
+
+// Flips a bit of what the running kernel has stored, as a faulty GPU might.
+void spoil_a_store();
+
 }  // namespace vgpu

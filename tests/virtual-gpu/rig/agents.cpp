@@ -16,9 +16,11 @@ using namespace vgpu;
 
 namespace {
 
+constexpr int SCRATCH_LIMIT_MAX = 0xa116;  // New in ROCm 7, and so not in the headers.
+
 std::string isa_name() {
   const std::string& architecture = settings().architecture;
-  const bool has_features = architecture == "gfx90a" || architecture == "gfx942";
+  const bool has_features = settings().wave == 64;
   return "amdgcn-amd-amdhsa--" + architecture + (has_features ? ":sramecc+:xnack-" : "");
 }
 
@@ -40,6 +42,11 @@ uint32_t Pool::global_flags() const {
 
 hsa_status_t hsa_init() { return HSA_STATUS_SUCCESS; }
 hsa_status_t hsa_shut_down() { return HSA_STATUS_SUCCESS; }
+
+// A fault ends the process, so there is never an event to hear of.
+hsa_status_t hsa_amd_register_system_event_handler(hsa_amd_system_event_callback_t, void*) {
+  return HSA_STATUS_SUCCESS;
+}
 
 hsa_status_t hsa_status_string(hsa_status_t, const char** text) {
   return answer<const char*>(text, "an error of the virtual GPU");
@@ -118,6 +125,7 @@ hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, v
     case HSA_AMD_AGENT_INFO_NUM_XCC: return answer<uint32_t>(value, 1);
     case HSA_AMD_AGENT_INFO_NUM_SDMA_ENG: return answer<uint32_t>(value, 2);
     case HSA_AGENT_INFO_QUEUE_MAX_SIZE: return answer<uint32_t>(value, 1 << 17);
+    case SCRATCH_LIMIT_MAX: return answer<uint64_t>(value, 1 << 30);
 
     case HSA_AMD_AGENT_INFO_MEMORY_AVAIL: return answer(value, free_bytes(agent));
     case HSA_AGENT_INFO_CACHE_SIZE:

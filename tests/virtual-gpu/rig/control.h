@@ -15,6 +15,7 @@ void vgpu_fail_allocation(uint64_t nth);
 void vgpu_refuse_sizes_from(uint64_t bytes);
 uint64_t vgpu_refusals();
 bool vgpu_disarm();
+bool vgpu_registration_failed_last();
 void vgpu_wait_for_handlers();
 uint64_t vgpu_live_device_allocations();
 uint64_t vgpu_live_host_allocations();

@@ -90,6 +90,12 @@ hsa_status_t hsa_amd_memory_copy_engine_status(hsa_agent_t, hsa_agent_t, uint32_
   return answer<uint32_t>(free_engines, HSA_AMD_SDMA_ENGINE_0 | HSA_AMD_SDMA_ENGINE_1);
 }
 
+// New in ROCm 7, and so not in the headers. No engine is preferred.
+extern "C" hsa_status_t hsa_amd_memory_get_preferred_copy_engine(hsa_agent_t, hsa_agent_t,
+                                                                 uint32_t* engines) {
+  return answer<uint32_t>(engines, 0);
+}
+
 // Managed memory never moves.
 hsa_status_t hsa_amd_svm_prefetch_async(void*, size_t, hsa_agent_t, uint32_t count,
                                         const hsa_signal_t* after, hsa_signal_t completion) {

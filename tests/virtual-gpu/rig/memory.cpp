@@ -9,8 +9,10 @@
 #include <mutex>
 #include <vector>
 
+#include "access.h"
 #include "control.h"
 #include "fault.h"
+#include "ledger.h"
 #include "pages.h"
 #include "settings.h"
 
@@ -37,13 +39,17 @@ Table& table() {
 
 std::atomic<uint64_t> managed_ranges;
 std::atomic<uint64_t> allocations, allocation_to_fail, refused_from{UINT64_MAX}, refusals;
+std::atomic<bool> registration_failed_last;
 thread_local std::optional<bool> managed_is_reserved;
 
-bool allocation_must_fail(size_t bytes) {
+bool allocation_must_fail(size_t bytes, bool is_registration = false) {
   const uint64_t number = ++allocations;
   const bool is_too_large = bytes >= refused_from;
   refusals += is_too_large;
-  return is_too_large || number == allocation_to_fail || number == settings().fail_allocation;
+  const bool fails =
+      is_too_large || number == allocation_to_fail || number == settings().fail_allocation;
+  if (fails) registration_failed_last = is_registration;
+  return fails;
 }
 
 // Opening and closing take time in proportion to the size.
@@ -80,6 +86,8 @@ std::string describe(const Region& region) {
 }
 
 }  // namespace
+
+std::unique_lock<std::recursive_mutex> hold_regions() { return std::unique_lock(table().mutex); }
 
 std::optional<Region> find_region(uintptr_t address) {
   std::lock_guard lock(table().mutex);
@@ -123,6 +131,7 @@ void close_after_work() {
 }
 
 char* contents(uintptr_t address, size_t bytes) {
+  write_back_caches();
   const auto region = find_region(address);
   if (region && region->holds(address, bytes)) {
     open_for_work(*region);
@@ -167,6 +176,7 @@ void vgpu_fail_allocation(uint64_t nth) { allocation_to_fail = allocations + nth
 void vgpu_refuse_sizes_from(uint64_t bytes) { refused_from = bytes; }
 uint64_t vgpu_refusals() { return refusals; }
 bool vgpu_disarm() { return allocation_to_fail.exchange(0) <= allocations; }
+bool vgpu_registration_failed_last() { return registration_failed_last; }
 void vgpu_set_managed_is_reserved(bool reserved) { managed_is_reserved = reserved; }
 uint64_t vgpu_live_device_allocations() { return count_regions(Region::Device); }
 uint64_t vgpu_live_host_allocations() { return count_regions(Region::Pinned); }
@@ -205,9 +215,11 @@ hsa_status_t hsa_amd_memory_lock_to_pool(void* pointer, size_t bytes, hsa_agent_
   const size_t skew = host % PAGE;
   const bool is_mapped = msync(static_cast<char*>(pointer) - skew, skew + bytes, MS_ASYNC) == 0;
   if (bytes == 0 || !is_mapped) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
-  if (allocation_must_fail(bytes)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
+  if (allocation_must_fail(bytes, true)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
 
   std::lock_guard lock(table().mutex);
+  const bool is_new = table().registrations.count(host) == 0;
+  if (is_new && !charge_registration(bytes)) return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
   Registration& registration = table().registrations[host];
   registration.locks++;
   if (registration.views.empty() || registration.views.back().bytes < bytes) {
@@ -223,6 +235,7 @@ hsa_status_t hsa_amd_memory_unlock(void* pointer) {
   const auto entry = table().registrations.find(address_of(pointer));
   if (entry == table().registrations.end()) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   if (--entry->second.locks > 0) return HSA_STATUS_SUCCESS;
+  refund_registration(entry->second.views.front().bytes);
   for (const Region& view : entry->second.views) {
     if (view.base == view.host) continue;
     table().regions.erase(view.base);
@@ -268,6 +281,7 @@ hsa_status_t hsa_amd_pointer_info(const void* pointer, hsa_amd_pointer_info_t* o
   if (accessible_count) *accessible_count = 0;
   auto region = find_region(address_of(pointer));
   if (!region) region = find_by_host_address(address_of(pointer), 1);
+  if (region && region->kind == Region::Registered && settings().svm) region.reset();
 
   hsa_amd_pointer_info_t info{};
   info.size = std::min<uint32_t>(out->size, sizeof info);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -28,6 +29,9 @@ struct Region {
     return is_cpu(pool.owner) || pool.owner.handle == gpu.handle;
   }
 };
+
+// While it lives, no region comes or goes.
+std::unique_lock<std::recursive_mutex> hold_regions();
 
 std::optional<Region> find_region(uintptr_t address);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "access.h"
 #include "agents.h"
 #include "control.h"
 #include "engine.h"
@@ -75,6 +76,7 @@ class Queue : public Source {
   hsa_signal_t run() override {
     Packet& packet = at(read_index);
     if (packet.type() == HSA_PACKET_TYPE_KERNEL_DISPATCH) dispatch(gpu_, packet.dispatch);
+    if (packet.release_scope() == HSA_FENCE_SCOPE_SYSTEM) write_back_caches();
     const hsa_signal_t completion = packet.dispatch.completion_signal;  // Where all types have it.
     // The scopes stay, for a thread that has yet to ring for this packet.
     const uint16_t spent = (packet.header & 0xff00) | HSA_PACKET_TYPE_INVALID;

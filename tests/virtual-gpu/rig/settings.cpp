@@ -7,10 +7,10 @@
 namespace vgpu {
 namespace {
 
-std::string text(const char* name) {
+std::string text(const char* name, const char* otherwise = nullptr) {
   const char* value = std::getenv(name);
-  if (!value) fault("%s is not set: start the program with scripts/virtual-gpu", name);
-  return value;
+  if (!value && !otherwise) fault("%s is not set: run this with scripts/virtual-gpu", name);
+  return value ? value : otherwise;
 }
 
 uint64_t number(const char* name, uint64_t otherwise) {
@@ -31,8 +31,14 @@ Settings read_environment() {
   read.multiprocessors = number("VGPU_MULTIPROCESSORS", 1);
   read.seed = number("VGPU_SEED", 1);
   read.fail_allocation = number("VGPU_FAIL_ALLOCATION", 0);
-  read.other_address = number("VGPU_OTHER_ADDRESS", 1);
-  read.managed_is_reserved = number("VGPU_MANAGED_IS_RESERVED", 0);
+  read.svm = number("VGPU_SVM", 0);
+  read.other_address = !read.svm && number("VGPU_OTHER_ADDRESS", 1);
+  read.caches_registered =
+      read.architecture == "gfx950" || read.architecture.rfind("gfx12", 0) == 0;
+  read.registration_limit = number("VGPU_REGISTRATION_LIMIT", UINT64_MAX);
+  read.ledger = text("VGPU_LEDGER", "");
+  read.faulty_kernel = text("VGPU_FAULTY_KERNEL", "");
+  read.managed_is_reserved = number("VGPU_MANAGED_IS_RESERVED", HIP_MAJOR >= 7);
   return read;
 }
 

@@ -168,6 +168,7 @@ void run_grid(const Launch& launch) {
     run_block();
     limit_mirrors();
   }
+  if (settings().faulty_kernel == launch.name) spoil_a_store();
   end_accesses();
 }
 
