@@ -35,10 +35,11 @@ pub fn is_running(vendor: Vendor) -> bool {
     }
 }
 
-/// Loads a vendor's run-time compiler; given a driver's version, one whose code that driver runs.
-pub fn load_compiler(vendor: Vendor, driver: Option<Version>) -> Result<Box<dyn Compiler>> {
+/// Loads a vendor's run-time compiler; given a driver's version, one whose code that driver runs. Given an
+/// architecture, it passes over copies of NVRTC that cannot compile for it. hiprtc must be that of its own HIP.
+pub fn load_compiler(vendor: Vendor, driver: Option<Version>, architecture: Option<&str>) -> Result<Box<dyn Compiler>> {
     Ok(match vendor {
-        Vendor::Nvidia => Box::new(cuda::Nvrtc::load(driver)?),
+        Vendor::Nvidia => Box::new(cuda::Nvrtc::load(driver, architecture)?),
         Vendor::Amd => Box::new(hip::Hiprtc::load(driver)?),
     })
 }

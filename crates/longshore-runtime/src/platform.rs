@@ -108,9 +108,24 @@ impl fmt::Debug for Platform {
     }
 }
 
-pub(crate) fn compiler(vendor: Vendor) -> Result<&'static dyn Compiler> {
-    let load = || Ok(load_compiler(vendor, Platform::get(vendor).ok().map(Platform::version))?);
-    COMPILERS[vendor as usize].get_or_make(load).map(AsRef::as_ref)
+fn compiler(vendor: Vendor) -> Result<&'static dyn Compiler> {
+    COMPILERS[vendor as usize].get_or_make(|| find_compiler(vendor, None)).map(AsRef::as_ref)
+}
+
+fn find_compiler(vendor: Vendor, architecture: Option<&str>) -> Result<Box<dyn Compiler>> {
+    Ok(load_compiler(vendor, Platform::get(vendor).ok().map(Platform::version), architecture)?)
+}
+
+/// Gives `work` the usual compiler, unless only another copy knows `architecture`.
+pub(crate) fn with_compiler<T>(
+    vendor: Vendor,
+    architecture: &str,
+    work: impl FnOnce(&dyn Compiler) -> Result<T>,
+) -> Result<T> {
+    let usual = compiler(vendor)?;
+    let is_unknown = vendor == Vendor::Nvidia && usual.check_architecture(architecture).is_err();
+    let other = is_unknown.then(|| fork::holding_locks(|| find_compiler(vendor, Some(architecture))).ok()).flatten();
+    work(other.as_deref().unwrap_or(usual))
 }
 
 /// The platforms whose driver anything in this process has started: those that can have memory.

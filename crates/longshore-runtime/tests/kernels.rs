@@ -1,7 +1,7 @@
 //! Compiling and launching.
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::{Device, Error, GridPolicy, Kernel, Launch, Source, Stream};
+use longshore_runtime::{Device, Error, GridPolicy, Kernel, Launch, Source, Stream, Vendor};
 use longshore_testing::{child, compile_everywhere, gpu, is_child, on_device};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -58,6 +58,18 @@ fn an_empty_launch_does_nothing() {
     // SAFETY: the kernel would write one word.
     unsafe { kernel.launch(&stream, Launch::over(0, 64), &Args { out: out.address(), count: 1 }) }.unwrap();
     assert_eq!(stream.read::<u64>(&out).unwrap(), [7]);
+}
+
+/// NVRTC 13 has dropped sm_70, and neither it nor 12 need know sm_109.
+#[test]
+fn nvrtc_finds_a_way_to_every_architecture() {
+    let compile = |architecture| Kernel::<Args>::cross_compile(Vendor::Nvidia, architecture, &multiples(3));
+    if !std::env::var("LONGSHORE_TEST_COMPILERS").is_ok_and(|required| required.contains("cuda")) {
+        return longshore_testing::skip("it needs both versions of NVRTC, as scripts/test has them");
+    }
+    assert!(compile("sm_109").unwrap() == compile("sm_100").unwrap());
+    assert!(compile("sm_70").unwrap().starts_with(b"\x7fELF"));
+    assert!(compile("sm_990").unwrap_err().to_string().contains("cannot compile for sm_990"));
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    pub fn load(driver: Option<Version>) -> Result<Self> {
+    pub fn load(driver: Option<Version>, architecture: Option<&str>) -> Result<Self> {
         // A driver runs the machine code of older major versions, never of newer ones.
         let newest = driver.map_or(13, |version| version.major);
         let majors: Vec<u32> = (12..=newest).rev().collect();
@@ -29,7 +29,9 @@ impl Nvrtc {
         let paths = Library::candidates("libnvrtc.so", &majors, folders);
         let problem = format!("no compiler: libnvrtc.so.{newest} could not be loaded");
         let nvrtc = Library::find(paths, &problem, INSTALL, |library| match Self::bind(&library)? {
-            nvrtc if majors.contains(&nvrtc.version.major) => Ok(nvrtc),
+            nvrtc if majors.contains(&nvrtc.version.major) => {
+                architecture.map_or(Ok(()), |wanted| nvrtc.check_architecture(wanted)).map(|()| nvrtc)
+            }
             nvrtc => Err(Error::missing(format!("{} does not suit this driver", nvrtc.name), INSTALL)),
         })?;
         // NVRTC opens this by name when it first compiles, and does not look beside itself.
@@ -65,6 +67,12 @@ impl Nvrtc {
     }
 }
 
+/// What to compile for: the architecture itself, or else the first of its major version, whose code it runs too.
+fn target(known: &[i32], architecture: &str) -> Option<String> {
+    let own: i32 = architecture.strip_prefix("sm_")?.parse().ok()?;
+    [own, own / 10 * 10].into_iter().find(|number| known.contains(number)).map(|number| format!("sm_{number}"))
+}
+
 impl Compiler for Nvrtc {
     fn name(&self) -> &str {
         &self.name
@@ -75,11 +83,12 @@ impl Compiler for Nvrtc {
     }
 
     fn options(&self, architecture: &str) -> Vec<String> {
-        vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into()]
+        let target = target(&self.architectures, architecture).unwrap_or(architecture.into());
+        vec![format!("--gpu-architecture={target}"), "--std=c++17".into()]
     }
 
     fn check_architecture(&self, architecture: &str) -> Result<()> {
-        if self.architectures.iter().any(|known| architecture == format!("sm_{known}")) {
+        if target(&self.architectures, architecture).is_some() {
             return Ok(());
         }
         let problem = format!("{} cannot compile for {architecture}", self.name);
@@ -89,5 +98,17 @@ impl Compiler for Nvrtc {
     fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>> {
         self.check_architecture(architecture)?;
         self.rtc.compile(program, self.options(architecture))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_unknown_gpu_gets_the_code_of_the_first_in_its_family() {
+        let target = |architecture| super::target(&[89, 90, 100, 101, 120], architecture);
+        for (architecture, expected) in [("sm_89", "sm_89"), ("sm_103", "sm_100"), ("sm_121", "sm_120")] {
+            assert_eq!(target(architecture).as_deref(), Some(expected));
+        }
+        assert_eq!(["sm_110", "sm_86", "gfx90a", ""].map(target), [None, None, None, None]);
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::fmt::{Display, Write};
 
-use longshore_driver::Program;
+use longshore_driver::{Compiler, Program};
 
 use super::arguments::ArgumentPath;
 use super::cache::{Cache, Key};
@@ -55,13 +55,16 @@ impl Source {
         path: ArgumentPath,
     ) -> Result<Vec<u8>> {
         let text = self.full_text(bytes, path)?;
-        let compiler = platform::compiler(vendor)?;
+        platform::with_compiler(vendor, architecture, |compiler| self.compile(&text, compiler, architecture))
+    }
+
+    fn compile(&self, text: &str, compiler: &dyn Compiler, architecture: &str) -> Result<Vec<u8>> {
         // The files' sizes tell apart builds that carry one version number.
         let size = |file| format!("{} ", std::fs::metadata(file).map_or(0, |file| file.len()));
         let build: String = compiler.files().iter().map(size).collect();
         let options = compiler.options(architecture);
         let key = Key::new(
-            [compiler.name(), &build, &text]
+            [compiler.name(), &build, text]
                 .into_iter()
                 .chain(options.iter().map(String::as_str))
                 .chain(self.headers.iter().flat_map(|(name, text)| [name.as_str(), text])),
@@ -73,7 +76,7 @@ impl Source {
             let headers: Vec<_> = headers.collect::<Result<_>>()?;
             let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
             let program =
-                Program { name: &c_text(&format!("{}.cu", self.name))?, source: &c_text(&text)?, headers: &headers };
+                Program { name: &c_text(&format!("{}.cu", self.name))?, source: &c_text(text)?, headers: &headers };
             fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
         })
     }
