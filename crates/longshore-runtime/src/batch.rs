@@ -34,14 +34,15 @@ pub struct CopyBatch<'a> {
     stream: &'a Stream,
     plain: Vec<RawCopy>,
     strided: Vec<RawStridedCopy>,
-    /// A driver's own batch does not take ordinary host memory.
-    is_pageable: bool,
+    /// A driver's own batch does not take ordinary host memory, and faults on pinned memory that has another address
+    /// on the device.
+    goes_singly: bool,
 }
 
 impl<'a> CopyBatch<'a> {
     /// A batch of none.
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, plain: Vec::new(), strided: Vec::new(), is_pageable: false }
+        Self { stream, plain: Vec::new(), strided: Vec::new(), goes_singly: false }
     }
 
     /// Adds one range.
@@ -102,7 +103,7 @@ impl<'a> CopyBatch<'a> {
         }
         // SAFETY: the ranges lie in the buffers, which the caller keeps alive.
         self.stream.device().call(|driver| unsafe {
-            if plain.len() > 1 && !self.is_pageable {
+            if plain.len() > 1 && !self.goes_singly {
                 driver.copy_batch(&plain, self.stream.raw)?;
             } else {
                 plain.iter().try_for_each(|&copy| driver.copy(copy, self.stream.raw))?;
@@ -115,7 +116,7 @@ impl<'a> CopyBatch<'a> {
         for (name, buffer, offset) in [("dst", dst, range.dst), ("src", src, range.src)] {
             check_reach(self.stream, name, buffer)?;
             buffer.check_range(offset, range.len)?;
-            self.is_pageable |= buffer.kind() == MemoryKind::Host;
+            self.goes_singly |= buffer.kind() == MemoryKind::Host || buffer.has_two_addresses();
         }
         Ok(())
     }

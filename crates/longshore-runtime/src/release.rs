@@ -13,6 +13,18 @@ pub(crate) fn has_scopes(device: Device) -> bool {
     device.properties().vendor == Some(Vendor::Amd)
 }
 
+/// That of registered memory, which is open to every GPU of `device`'s vendor.
+pub(crate) fn registered_coherence(device: Device) -> Result<Coherence> {
+    let is_cached = has_scopes(device)
+        && Platform::get(Vendor::Amd)?.devices()?.iter().any(|gpu| caches_registered(&gpu.properties().architecture));
+    Ok(if is_cached { Coherence::NonCoherent } else { Coherence::Coherent })
+}
+
+/// Linux maps it as cached on gfx950 and gfx12, whatever HIP asks for. Newer GPUs are taken to be alike.
+fn caches_registered(architecture: &str) -> bool {
+    !["gfx90", "gfx94", "gfx10", "gfx11"].iter().any(|older| architecture.starts_with(older))
+}
+
 /// Whether another GPU that waits for `event` might miss the writes before it.
 pub(crate) fn falls_short(event: &Event) -> bool {
     has_scopes(event.device()) && event.scope() == Scope::Device && !event.is_captured()

@@ -16,17 +16,29 @@ pub fn setting<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option
     }
 }
 
-/// One of two named values; the first is the default.
-fn either<T: Copy>(name: &str, choices: [(&str, T); 2]) -> Result<T> {
-    let expected = format!("{} or {}", choices[0].0, choices[1].0);
+/// One of some named values; the first is the default.
+fn one_of<T: Copy, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
+    let expected = choices.map(|(word, _)| word).join(" or ");
     let pick = |text: &str| choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|choice| choice.1);
     Ok(setting(name, &expected, pick)?.unwrap_or(choices[0].1))
+}
+
+/// How large pinned memory is had.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PoolMemory {
+    /// Mapped by us, and registered.
+    HugePages,
+    /// The same. Gathering huge pages can take minutes on a host whose memory is fragmented.
+    SmallPages,
+    /// Allocated by the driver.
+    Driver,
 }
 
 pub(crate) struct Settings {
     pub force_global_arguments: bool,
     pub event_scope: Scope,
     pub coherence: Coherence,
+    pub pool_memory: PoolMemory,
     pub cache_folder: Option<PathBuf>,
 }
 
@@ -36,11 +48,19 @@ pub(crate) fn settings() -> Result<&'static Settings> {
     let settings = fork::once(&SETTINGS, || {
         let named_cache = std::env::var_os("LONGSHORE_CACHE_DIR").filter(|path| !path.is_empty());
         Ok(Settings {
-            force_global_arguments: either("LONGSHORE_KERNEL_ARGUMENTS", [("auto", false), ("global", true)])?,
-            event_scope: either("LONGSHORE_EVENT_SCOPE", [("device", Scope::Device), ("system", Scope::System)])?,
-            coherence: either(
+            force_global_arguments: one_of("LONGSHORE_KERNEL_ARGUMENTS", [("auto", false), ("global", true)])?,
+            event_scope: one_of("LONGSHORE_EVENT_SCOPE", [("device", Scope::Device), ("system", Scope::System)])?,
+            coherence: one_of(
                 "LONGSHORE_HOST_MEMORY",
                 [("coherent", Coherence::Coherent), ("non-coherent", Coherence::NonCoherent)],
+            )?,
+            pool_memory: one_of(
+                "LONGSHORE_POOL_MEMORY",
+                [
+                    ("huge_pages", PoolMemory::HugePages),
+                    ("small_pages", PoolMemory::SmallPages),
+                    ("driver", PoolMemory::Driver),
+                ],
             )?,
             cache_folder: named_cache.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("longshore"))),
         })

@@ -67,8 +67,9 @@ fn the_variables_change_the_defaults() {
         let writer = Writer::new(gpu, Coherence::Coherent);
         let options = [EventOptions::default(), scope(Scope::Device)];
         assert_eq!(options.map(|options| writer.releases_to_system(rig, options)), [true, false]);
-        let (pinned, registered) = (gpu.allocate_pinned(8).unwrap(), gpu.allocate_registered(8).unwrap());
-        assert_eq!([pinned.coherence(), registered.coherence()], [Coherence::NonCoherent, Coherence::Coherent]);
+        assert_eq!(gpu.allocate_pinned(8).unwrap().coherence(), Coherence::NonCoherent);
+        let is_cached = ["gfx950", "gfx12"].iter().any(|newer| gpu.properties().architecture.starts_with(newer));
+        assert_eq!(gpu.allocate_registered(8).unwrap().coherence() == Coherence::NonCoherent, is_cached);
     });
 }
 

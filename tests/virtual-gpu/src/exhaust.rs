@@ -6,7 +6,7 @@ use crate::VirtualGpu;
 
 impl VirtualGpu {
     /// Fails each of `call`'s allocations in turn, and returns how many it makes. Each failure must
-    /// be reported as one, leave nothing alive, and let the next call work.
+    /// be reported as one, leave nothing alive, and let the next call work. Only a registration may be done without.
     pub fn fail_each_allocation<T>(self, gpu: Device, call: impl Fn() -> Result<T>) -> u64 {
         // HIP and the operators keep some things from a first call for good.
         drop(call().unwrap());
@@ -23,7 +23,13 @@ impl VirtualGpu {
                 assert!(result.is_ok());
                 return nth - 1;
             }
-            assert!(matches!(result, Err(Error::OutOfMemory(_))), "allocation {nth}: {:?}", result.err());
+            let did_without = result.is_ok() && self.get::<bool>("vgpu_registration_failed_last");
+            assert!(
+                did_without || matches!(result, Err(Error::OutOfMemory(_))),
+                "allocation {nth}: {:?}",
+                result.err()
+            );
+            drop(result);
             // Work that the call had already queued keeps its memory until it ends.
             gpu.synchronize().unwrap();
             let mut after = self.live();

@@ -22,6 +22,7 @@ struct Memory {
     kind: MemoryKind,
     /// For pinned memory: its registrations in order, as `device` sees them.
     pieces: Vec<Piece>,
+    has_two_addresses: bool,
     _owner: Box<dyn Send + Sync>,
 }
 
@@ -82,7 +83,8 @@ impl Buffer {
         pieces: Vec<Piece>,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        let memory = Arc::new(Memory { device, kind, pieces, _owner: Box::new(owner) });
+        let has_two_addresses = pieces.iter().any(|piece| piece.device_address != piece.address);
+        let memory = Arc::new(Memory { device, kind, pieces, has_two_addresses, _owner: Box::new(owner) });
         Self { memory, address, len, coherence: Coherence::Coherent }
     }
 
@@ -111,7 +113,7 @@ impl Buffer {
     }
 
     /// When the host sees what a GPU writes to it. Only pinned memory on AMD can be non-coherent;
-    /// there, what came through [`Self::from_raw`] is taken to be.
+    /// there, what came through [`Self::from_raw`] is taken to be, and on some GPUs registered memory is.
     pub fn coherence(&self) -> Coherence {
         self.coherence
     }
@@ -178,6 +180,11 @@ impl Buffer {
             return Ok(());
         }
         Err(Error::OutOfRange(format!("{len} bytes at offset {offset} lie outside a buffer of {}", self.len)))
+    }
+
+    /// Whether its GPU sees any of it at another address than the host does.
+    pub(crate) fn has_two_addresses(&self) -> bool {
+        self.memory.has_two_addresses
     }
 
     /// The bytes from `offset` to the end of their registration.

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
+use crate::settings::PoolMemory;
 use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -27,7 +28,7 @@ impl Mapping {
         let base = unsafe { mmap_anonymous(null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
         let base = base.map_err(|cause| refused(&cause))? as usize;
         let this = Self { base, mapped, address: base.next_multiple_of(slack), len };
-        this.pages().prefer_huge();
+        this.pages().size_as(PoolMemory::HugePages);
         Ok(this)
     }
 
@@ -54,8 +55,9 @@ impl Pages {
         self.advise(Advice::LinuxDontFork);
     }
 
-    pub fn prefer_huge(self) {
-        self.advise(Advice::LinuxHugepage);
+    /// Sets the size of the pages that are yet to be touched.
+    pub fn size_as(self, memory: PoolMemory) {
+        self.advise(if memory == PoolMemory::SmallPages { Advice::LinuxNoHugepage } else { Advice::LinuxHugepage });
     }
 
     /// Asks that untouched pages come from `node`. Where that is full or forbidden, any node serves.

@@ -1,12 +1,15 @@
-//! Large pinned memory: mapped by us, faulted in by many threads, and registered.
+//! Large pinned memory: mapped by us, faulted in by many threads, and registered. Or else the driver's own.
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::allocate::{Request, allocate};
 use super::mapping::{Mapping, Pages, check_fits};
 use super::{Buffer, Piece};
 use crate::parallel::parallel;
-use crate::{Device, MemoryKind, Result, interrupt, retire};
+use crate::release::registered_coherence;
+use crate::settings::{PoolMemory, settings};
+use crate::{Coherence, Device, MemoryKind, Result, interrupt, retire};
 
 /// The `piece_bytes` of memory that is registered whole. No copy may span two registrations, and other
 /// libraries that copy from our memory cannot know where they end.
@@ -17,7 +20,9 @@ const STEP_BYTES: usize = 256 << 20;
 
 impl Device {
     /// `len` zeroed bytes of pinned host memory on this GPU's NUMA node. For gigabytes it is much
-    /// faster than [`Self::allocate_pinned`], and it is always coherent.
+    /// faster than [`Self::allocate_pinned`]. Some AMD GPUs cache it, as [`Buffer::coherence`] then says.
+    ///
+    /// The driver allocates it instead if `LONGSHORE_POOL_MEMORY` says so, or if it refuses to register memory.
     pub fn allocate_registered(self, len: usize) -> Result<Buffer> {
         registered(self, "len", len, ONE_PIECE, &|_| ())
     }
@@ -35,59 +40,93 @@ pub fn registered(
     retire::release_finished(device);
     retire::free_deferred(device);
     check_fits(argument, len)?;
+    let (choice, progress) = (settings()?.pool_memory, |ready: usize| progress(ready.min(len)));
+    if choice == PoolMemory::Driver && !device.is_cpu() {
+        return from_driver(device, len, &progress);
+    }
     let mapping = Mapping::new(whole_pages(len))?;
     let pages = mapping.pages();
+    pages.size_as(choice);
     if let Some(node) = device.properties().numa_node {
         pages.prefer_node(node);
     }
     // SAFETY: nothing else uses the new mapping, and only a write gives a private page its own memory.
-    let touch = |byte: u64| unsafe { (byte as *mut u8).write_volatile(0) };
-    pin(device, mapping, pages, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+    fault_in(device, pages, |byte| unsafe { (byte as *mut u8).write_volatile(0) }, &progress)?;
+    match register(device, mapping, pages, piece_bytes) {
+        Ok(buffer) => {
+            progress(len);
+            buffer.slice(0, len)
+        }
+        Err(cause) if !device.is_cpu() => {
+            tracing::warn!(
+                "the driver will allocate {len} bytes of host memory, since it would not register ours: {cause}"
+            );
+            from_driver(device, len, &progress)
+        }
+        Err(cause) => Err(cause),
+    }
+}
+
+fn from_driver(device: Device, len: usize, progress: &dyn Fn(usize)) -> Result<Buffer> {
+    let buffer = allocate(device, Request::Pinned(Coherence::Coherent), len)?;
+    // SAFETY: nothing else uses the new memory.
+    in_rounds(buffer.address(), len, |part, bytes| unsafe { (part as *mut u8).write_bytes(0, bytes) }, progress)?;
+    progress(len);
+    Ok(buffer)
 }
 
 pub(super) fn whole_pages(len: usize) -> usize {
     len.max(1).next_multiple_of(rustix::param::page_size())
 }
 
-/// Faults in `pages`, which `memory` keeps mapped, by one `touch` each, and registers them.
-pub(super) fn pin(
+/// Gives `pages` their memory, by one `touch` each.
+pub(super) fn fault_in(
     device: Device,
-    memory: impl Send + Sync + 'static,
     pages: Pages,
-    piece_bytes: usize,
     touch: impl Fn(u64) + Sync,
     progress: &dyn Fn(usize),
-) -> Result<Buffer> {
+) -> Result<()> {
     if !device.is_cpu() {
         pages.keep_from_children();
     }
-    let (start, len, piece_bytes) = (pages.address as u64, pages.len, whole_pages(piece_bytes));
-    let step = piece_bytes.min(STEP_BYTES);
-    // Between rounds the caller's own thread has its say.
-    let round = if len > step { step * parallel(rayon::current_num_threads)? } else { len };
+    let touch_all = |part, bytes| (part..part + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
+    in_rounds(pages.address as u64, pages.len, touch_all, progress)
+}
+
+/// Has many threads do `work` on the parts of a range. Between rounds the caller's own thread has its say.
+fn in_rounds(start: u64, len: usize, work: impl Fn(u64, usize) + Sync, progress: &dyn Fn(usize)) -> Result<()> {
+    let round = if len > STEP_BYTES { STEP_BYTES * parallel(rayon::current_num_threads)? } else { STEP_BYTES };
     for done in (0..len).step_by(round) {
         if done > 0 {
             progress(done);
         }
-        each_part(start + done as u64, round.min(len - done), step, |address, bytes| {
-            (address..address + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
+        each_part(start + done as u64, round.min(len - done), STEP_BYTES, |part, bytes| {
+            work(part, bytes);
             Ok(())
         })?;
         interrupt::check()?;
     }
+    Ok(())
+}
 
+/// Registers `pages`, which `memory` keeps mapped.
+pub(super) fn register(
+    device: Device,
+    memory: impl Send + Sync + 'static,
+    pages: Pages,
+    piece_bytes: usize,
+) -> Result<Buffer> {
+    let (start, len, piece_bytes) = (pages.address as u64, pages.len, whole_pages(piece_bytes));
     let owner = Registrations { device, addresses: Mutex::default(), memory: Some(Box::new(memory)) };
     let register = |piece_bytes| each_part(start, len, piece_bytes, |address, bytes| owner.register(address, bytes));
     let pieces = match register(piece_bytes) {
-        Err(cause) if piece_bytes >= len && len > STEP_BYTES => {
-            tracing::warn!("pinning {len} bytes in pieces, across which other libraries cannot copy: {cause}");
-            register(STEP_BYTES)
-        }
+        Err(cause) if piece_bytes >= len && len > STEP_BYTES => register(STEP_BYTES).inspect(|_| {
+            tracing::warn!("pinned {len} bytes in pieces, across which other libraries cannot copy: {cause}");
+        }),
         pieces => pieces,
     }?;
-    progress(len);
     let kind = if device.is_cpu() { MemoryKind::Host } else { MemoryKind::Pinned };
-    Ok(Buffer::new(device, kind, start, len, pieces, owner))
+    Ok(Buffer::new(device, kind, start, len, pieces, owner).pinned_as(registered_coherence(device)?))
 }
 
 /// Gives `work` the address and length of each part, on many threads if there are many.

@@ -8,11 +8,12 @@ use bytemuck::{Pod, Zeroable};
 use sha2::{Digest, Sha256};
 
 use super::mapping::{Pages, check_fits};
-use super::register::{pin, whole_pages};
+use super::register::{fault_in, register, whole_pages};
 use super::segment::{Registry, Segment, patiently};
 use super::{Buffer, ONE_PIECE};
 use crate::kernel::hex;
-use crate::{Device, Error, Result, retire};
+use crate::settings::{PoolMemory, settings};
+use crate::{Device, Error, Result, Vendor, retire};
 
 /// Raised whenever [`Header`], past its first two fields, or the place of the contents changes.
 const FORMAT: u64 = 1;
@@ -35,7 +36,7 @@ struct Header {
 }
 
 impl Device {
-    /// `len` bytes of coherent host memory, pinned for this GPU and shared with every process of
+    /// `len` bytes of host memory, pinned for this GPU and shared with every process of
     /// this user that opens the same `name`, on any device.
     ///
     /// The first caller creates it, zeroed, and callers may come at the same moment. `layout` is any
@@ -44,6 +45,9 @@ impl Device {
     ///
     /// What one process's stream has written, another may read once the first has waited for that
     /// stream. Telling it so is up to the callers.
+    ///
+    /// ROCm counts all of it again for each process, against one limit of about the machine's memory. A process
+    /// that cannot register it gets an error, never memory of its own.
     pub fn open_shared(self, name: &str, len: usize, layout: &str) -> Result<Buffer> {
         Shared::open(self, name, layout, "len", len, 0)?.pin(self, 0..len, ONE_PIECE, &|_| ())
     }
@@ -57,8 +61,15 @@ impl Shared {
     pub fn open(device: Device, name: &str, layout: &str, argument: &str, len: usize, room: usize) -> Result<Self> {
         retire::release_finished(device);
         retire::free_deferred(device);
+        let choice = settings()?.pool_memory;
+        if choice == PoolMemory::Driver && !device.is_cpu() {
+            let cause = "processes cannot share the memory that LONGSHORE_POOL_MEMORY=driver asks for";
+            return Err(Error::invalid("name", cause));
+        }
         let wanted = Header::new(name, len, layout)?;
         let segment = create_or_attach(name, &wanted, room, argument, device.properties().numa_node)?;
+        // Whichever process touches a page first decides its size.
+        segment.pages.size_as(choice);
         if !device.is_cpu() {
             segment.pages.keep_from_children();
         }
@@ -80,7 +91,16 @@ impl Shared {
         }
         // SAFETY: the page is in the segment. Others may be using it, and a read gives a shared page its memory.
         let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
-        pin(device, self.0.clone(), contents, piece_bytes, touch, &|ready| progress(ready.min(len)))?.slice(0, len)
+        fault_in(device, contents, touch, &|ready| progress(ready.min(len)))?;
+        let buffer = register(device, self.0.clone(), contents, piece_bytes).map_err(|error| match error {
+            Error::OutOfMemory(cause) if device.properties().vendor == Some(Vendor::Amd) => Error::OutOfMemory(format!(
+                "could not pin {len} bytes of shared memory: {cause}. ROCm counts it in full for each process, \
+                 against one limit of about the machine's memory; share less, or among fewer"
+            )),
+            other => other,
+        })?;
+        progress(len);
+        buffer.slice(0, len)
     }
 }
 
@@ -116,7 +136,6 @@ fn create_or_attach(name: &str, wanted: &Header, room: usize, argument: &str, no
 
 fn create(header: &Header, room: usize, node: Option<u32>) -> io::Result<Segment> {
     let segment = Segment::create(HEADER_BYTES + whole_pages(header.len as usize + room))?;
-    segment.pages.prefer_huge();
     if let Some(node) = node {
         segment.pages.prefer_node(node);
     }

@@ -114,7 +114,8 @@ fn each_allocation_can_fail_and_all_are_counted() {
         (Device::allocate, |live| live.device),
         (Device::allocate_pinned, |live| live.pinned),
         (Device::allocate_managed, |live| live.managed),
-        (Device::allocate_registered, |live| live.registrations),
+        // Only shared memory has no other way to go when its registration fails.
+        (|gpu, len| gpu.open_shared(&format!("counted {}", std::process::id()), len, ""), |live| live.registrations),
     ];
     alone(&[], || {
         let gpu = amd(0);
