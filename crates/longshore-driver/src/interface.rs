@@ -64,7 +64,7 @@ pub trait Driver: Textures + Send + Sync {
     unsafe fn copy(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
     /// As [`Self::copy`] from pinned to device memory, which spares the driver finding that out.
     unsafe fn copy_to_device(&self, copy: RawCopy, stream: RawStream) -> Result<()>;
-    /// Copies that may run in any order among themselves.
+    /// Copies that may run in any order among themselves. Host memory is pinned, and has the same address on the device.
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()>;
     /// Whether [`Self::copy_batch`] is one call of the driver, and so far cheaper than its copies one by one.
     fn batches_copies(&self) -> bool;

@@ -1,7 +1,7 @@
 //! Finding a vendor's library, and binding its functions.
 
 use std::error::Error as _;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -87,14 +87,17 @@ impl Library {
     }
 }
 
+/// In the order of their loading. ROCm's pip packages hold two copies of HIP, and torch's streams belong to the first.
 fn loaded_copies(stem: &str) -> Vec<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mut paths: Vec<PathBuf> = maps
-        .lines()
-        .filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])))
-        .filter(|path| path.file_name().is_some_and(|name| name.as_bytes().starts_with(stem.as_bytes())))
-        .collect();
-    paths.dedup();
+    unsafe extern "C" fn note(library: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a library that stays loaded meanwhile, and hands on the list below.
+        unsafe { (*paths.cast::<Vec<PathBuf>>()).push(text((*library).dlpi_name).into()) };
+        0
+    }
+    let mut paths = Vec::<PathBuf>::new();
+    // SAFETY: `note` takes the list as what it is.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+    paths.retain(|path| path.file_name().is_some_and(|name| name.as_bytes().starts_with(stem.as_bytes())));
     paths
 }
 

@@ -141,7 +141,7 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Coherence {
-    /// As it is written: the GPU does not cache it.
+    /// Once the work that wrote it has ended, whatever the scope of the event that says so.
     Coherent,
     /// After a release to [`Scope::System`]: the GPU may cache it. NVIDIA has no such memory.
     NonCoherent,

@@ -1,9 +1,11 @@
 //! [`Driver`] over `libamdhip64`.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use super::pointer::{Owner, interpret_hip, interpret_hsa, reconcile};
 use super::sys::*;
@@ -16,12 +18,22 @@ const INSTALL: &str =
     "install ROCm's HIP runtime, 5.2 or later, and name its folder in ROCM_PATH if it is not /opt/rocm";
 const EXPOSE: &str = "check rocminfo, HIP_VISIBLE_DEVICES and your access to /dev/kfd and /dev/dri";
 
+/// `hipMemcpyBatchAsync` is older, but until this version it takes copies to and from the host one by one.
+const FIRST_TO_BATCH: Version = Version::new(7, 14);
+/// Batches of more than 8,192 have crashed the driver.
+const MAX_BATCH: usize = 1024;
+/// From 7.0 to 7.2.0, `hipEventQuery` and `hipEventSynchronize` may be refused during another thread's graph capture,
+/// even in the relaxed mode. These are as `hipRuntimeGetVersion` has them; the second is 7.2.1.
+const DEAF_TO_RELAXED_MODE: Range<c_int> = 70_000_000..70_253_211;
+
 pub struct Hip {
     pub(super) sys: Functions,
     hsa: Option<HsaFunctions>,
     version: Version,
     library: PathBuf,
     device_count: u32,
+    /// Whether events are timed, and asked for their time in place of their state. That call heeds no capture.
+    polls_by_time: bool,
 }
 
 impl Hip {
@@ -30,7 +42,7 @@ impl Hip {
         let library = Library::find(paths, "no AMD driver: libamdhip64.so could not be loaded", INSTALL, Ok)?;
         let sys = Functions::bind(&library, INSTALL)?;
         let library = file_of(sys.hipInit as *const c_void);
-        let mut this = Self { sys, hsa: None, version: OLDEST, library, device_count: 0 };
+        let mut this = Self { sys, hsa: None, version: OLDEST, library, device_count: 0, polls_by_time: false };
 
         let no_device = || Error::missing("AMD's driver finds no GPU", EXPOSE);
         // HIP 5 may start, and admit only when asked that it has no GPU.
@@ -46,6 +58,7 @@ impl Hip {
             let problem = format!("AMD's driver is too old: it has HIP {}, not {OLDEST}", this.version);
             return Err(Error::missing(problem, INSTALL));
         }
+        this.polls_by_time = DEAF_TO_RELAXED_MODE.contains(&version);
         this.hsa = loaded_hsa();
         this.device_count = count as u32;
         if count == 0 { Err(no_device()) } else { Ok(this) }
@@ -230,9 +243,22 @@ impl Driver for Hip {
     }
 
     fn pinned_end(&self, address: u64) -> Option<u64> {
+        let end_of =
+            |start: u64, bytes: usize| Some(start + bytes as u64).filter(|&end| (start..end).contains(&address));
         let (_, info) = self.ask_hsa(address)?;
-        let range = info.hostBaseAddress..info.hostBaseAddress + info.sizeInBytes as u64;
-        range.contains(&address).then_some(range.end)
+        // Where Linux registers memory itself, as shared virtual memory, only HIP has a record. Of its two
+        // answers, one has no start for such memory, and the other only 32 bits of the length.
+        end_of(info.hostBaseAddress, info.sizeInBytes).or_else(|| {
+            let (mut start, mut bytes) = (0u64, 0);
+            call!(self.hipMemGetAddressRange(&mut 0, &mut bytes, address)).ok()?;
+            call!(self.hipPointerGetAttribute(
+                (&raw mut start).cast(),
+                HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                address
+            ))
+            .ok()?;
+            end_of(start, bytes)
+        })
     }
 
     fn pointer(&self, address: u64) -> Result<RawPointer> {
@@ -294,7 +320,12 @@ impl Driver for Hip {
         // it is told not to. Versions that lack the flag keep the fence, which is always safe.
         let unfenced = scope == Scope::Device && self.version >= Version::new(5, 7);
         let fence = if unfenced { hipEventDisableSystemFence } else { 0 };
-        call!(self.hipEventCreateWithFlags(out, fence | if timed { 0 } else { hipEventDisableTiming }))
+        call!(
+            self.hipEventCreateWithFlags(
+                out,
+                fence | if timed || self.polls_by_time { 0 } else { hipEventDisableTiming }
+            )
+        )
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
@@ -307,11 +338,28 @@ impl Driver for Hip {
 
     unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
         // SAFETY: the caller vouches for the event.
-        self.answer("hipEventQuery", unsafe { (self.sys.hipEventQuery)(event) }, hipErrorNotReady)
+        let (call, code) = unsafe {
+            match self.polls_by_time {
+                true => ("hipEventElapsedTime", (self.sys.hipEventElapsedTime)(&mut 0.0, event, event)),
+                false => ("hipEventQuery", (self.sys.hipEventQuery)(event)),
+            }
+        };
+        self.answer(call, code, hipErrorNotReady)
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
-        call!(self.hipEventSynchronize(event))
+        if !self.polls_by_time {
+            return call!(self.hipEventSynchronize(event));
+        }
+        let start = Instant::now();
+        // SAFETY: the caller's conditions are the same.
+        while !unsafe { self.is_complete(event) }? {
+            // It spins at first, as HIP's own wait does.
+            if start.elapsed() > Duration::from_millis(1) {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+        Ok(())
     }
 
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
@@ -327,13 +375,26 @@ impl Driver for Hip {
     }
 
     unsafe fn copy_batch(&self, copies: &[RawCopy], stream: RawStream) -> Result<()> {
-        // `hipMemcpyBatchAsync` is this same loop where it exists.
-        // SAFETY: the caller's conditions are the same.
-        copies.iter().try_for_each(|&copy| unsafe { self.copy(copy, stream) })
+        // SAFETY: the caller's conditions are the same. Each of a batch's three lists has an entry for each copy.
+        unsafe {
+            let copy_all = match self.sys.hipMemcpyBatchAsync {
+                // A graph would not capture a batch.
+                Some(copy_all) if self.batches_copies() && !self.is_capturing(stream)? => copy_all,
+                _ => return copies.iter().try_for_each(|&copy| self.copy(copy, stream)),
+            };
+            copies.chunks(MAX_BATCH).try_for_each(|batch| {
+                let (mut dsts, mut srcs, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
+                    batch.iter().map(|copy| (copy.dst, copy.src, copy.bytes)).collect();
+                let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
+                // Not every version takes attributes. With none, the sources are read in the stream's order.
+                let code = copy_all(dsts, srcs, sizes, batch.len(), null_mut(), &mut 0, 0, &mut 0, stream);
+                self.check("hipMemcpyBatchAsync", code)
+            })
+        }
     }
 
     fn batches_copies(&self) -> bool {
-        false
+        self.version >= FIRST_TO_BATCH && self.sys.hipMemcpyBatchAsync.is_some()
     }
 
     unsafe fn copy_strided(&self, copy: RawStridedCopy, stream: RawStream) -> Result<()> {

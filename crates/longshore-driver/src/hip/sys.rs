@@ -16,6 +16,7 @@ pub const hipErrorNotReady: c_int = 600;
 
 pub const hipDeviceAttributeMultiprocessorCount: c_int = 63;
 pub const hipDeviceAttributeWarpSize: c_int = 87;
+pub const HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 pub const HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 0;
 
 pub const hipMemAttachGlobal: c_uint = 1;
@@ -148,6 +149,8 @@ functions! {
         fn hipHostUnregister(address: u64) -> c_int;
         fn hipHostGetDevicePointer(device_address: *mut u64, address: u64, flags: c_uint) -> c_int;
         fn hipPointerGetAttributes(attributes: *mut hipPointerAttribute_t, address: u64) -> c_int;
+        fn hipPointerGetAttribute(value: *mut c_void, attribute: c_int, address: u64) -> c_int;
+        fn hipMemGetAddressRange(start: *mut u64, bytes: *mut usize, address: u64) -> c_int;
 
         fn hipStreamCreateWithFlags(stream: *mut RawStream, flags: c_uint) -> c_int;
         fn hipStreamDestroy(stream: RawStream) -> c_int;
@@ -195,6 +198,10 @@ functions! {
     }
     optional {
         fn hipThreadExchangeStreamCaptureMode(mode: *mut CaptureMode) -> c_int;
+        fn hipMemcpyBatchAsync(
+            dsts: *mut u64, srcs: *mut u64, sizes: *mut usize, count: usize, attributes: *mut c_void,
+            attribute_starts: *mut usize, attribute_count: usize, failed: *mut usize, stream: RawStream
+        ) -> c_int;
     }
 }
 

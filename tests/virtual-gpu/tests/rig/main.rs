@@ -1,9 +1,12 @@
 //! The virtual GPU does what it claims, and the HIP back end does the right thing on it.
 
 mod abilities;
+mod hosts;
 mod missing;
+mod other_hip;
 mod planted;
 mod pointers;
+mod releases;
 
 use std::process::Output;
 

@@ -4,8 +4,10 @@ use std::fmt::Debug;
 use std::process::Command;
 
 use longshore_runtime::{Device, Kernel, Platform, Result, Source, Vendor};
-use longshore_testing::{alone, is_child, skip};
+use longshore_testing::{alone, skip};
 use longshore_virtual_gpu::VirtualGpu;
+
+use crate::other_hip::with_hip_library;
 
 fn assert_says(result: Result<impl Debug>, words: &[&str]) {
     let message = result.unwrap_err().to_string();
@@ -15,22 +17,6 @@ fn assert_says(result: Result<impl Debug>, words: &[&str]) {
 fn assert_no_gpu(words: &[&str]) {
     assert_says(Device::gpu(Vendor::Amd, 0), words);
     assert_says("hip".parse::<Device>(), words);
-}
-
-/// Runs `check` where a library built from `source` is the newest HIP. The real one supplies the rest.
-fn with_hip_library(source: &str, linked_to_real: bool, check: impl FnOnce()) {
-    if is_child() {
-        return check();
-    }
-    let (folder, path) = (tempfile::tempdir().unwrap(), std::env::var("LD_LIBRARY_PATH").unwrap());
-    std::fs::write(folder.path().join("hip.cpp"), source).unwrap();
-    let mut build = Command::new("g++");
-    build.args(["-shared", "-fPIC", "hip.cpp", "-o", "libamdhip64.so.7"]).current_dir(&folder).env_remove("LD_PRELOAD");
-    if linked_to_real {
-        build.arg("-Wl,--no-as-needed").arg(Platform::get(Vendor::Amd).unwrap().library());
-    }
-    assert!(build.status().unwrap().success());
-    alone(&[("LD_LIBRARY_PATH", &format!("{}:{path}", folder.path().display()))], check);
 }
 
 /// Runs `check` where no ROCm can be found, but for what the folder `rocm` may hold.
@@ -49,7 +35,7 @@ fn an_architecture_that_the_compiler_does_not_know() {
     let compile = |architecture| {
         Kernel::<u64>::cross_compile(Vendor::Amd, architecture, &Source::new("k", "LS_KERNEL(k, u64, 1) {}"))
     };
-    for architecture in ["gfx950", "gfx950:xnack-", "sm_90", "", "gfx90a:nonsense+", "gfx1030:xnack+", "gfx90a:xnack"] {
+    for architecture in ["gfx999", "gfx999:xnack-", "sm_90", "", "gfx90a:nonsense+", "gfx1030:xnack+", "gfx90a:xnack"] {
         assert_says(compile(architecture), &[architecture, &compiler]);
     }
     for contradictory in ["gfx90a:xnack+:xnack-", "gfx90a:"] {
@@ -78,14 +64,16 @@ fn no_driver_and_no_compiler() {
 #[test]
 fn a_driver_that_is_too_old() {
     let Some(_) = VirtualGpu::find() else { return };
-    let source = r#"extern "C" int hipRuntimeGetVersion(int* version) { *version = 50120531; return 0; }"#;
-    with_hip_library(source, true, || assert_says(Device::gpu(Vendor::Amd, 0), &["too old", "5.1", "5.2 or later"]));
+    let source = "int hipRuntimeGetVersion(int* version) { *version = 50120531; return 0; }";
+    with_hip_library(source, true, &[], || {
+        assert_says(Device::gpu(Vendor::Amd, 0), &["too old", "5.1", "5.2 or later"])
+    });
 }
 
 #[test]
 fn a_driver_that_lacks_a_function() {
     let Some(_) = VirtualGpu::find() else { return };
-    with_hip_library("", false, || assert_no_gpu(&["too old to have hipInit", "5.2 or later"]));
+    with_hip_library("", false, &[], || assert_no_gpu(&["too old to have hipInit", "5.2 or later"]));
 }
 
 #[test]
