@@ -266,7 +266,7 @@ def test_ranks_that_are_each_alone_on_a_machine_keep_their_own_pools():
 
 
 def rocm_in_rank(rank):
-    with mock.patch("longshore.integrations.sglang._sharing._is_rocm", return_value=True), models.serving():
+    with mock.patch("longshore.integrations._shared_memory.rocm_limit", return_value=1 << 40), models.serving():
         too_little = rig.base.host_memory_budget_scope(OWN_TOKENS * TOKEN_BYTES * 3 // 4)
         with too_little, pytest.raises(ValueError, match="Not enough host memory"):
             Server()
@@ -351,6 +351,9 @@ def test_the_launcher_refuses_storage_and_chosen_memory_but_nothing_that_works(s
     rig.launch(dcp_size=2)  # There will be no host pool.
     with pytest.raises(ValueError, match=f"{SHARED} cannot be used with the storage back end"):
         rig.launch(enable_hierarchical_cache=True, hicache_storage_backend="file")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="cannot share the driver's memory"):
+        patch.setenv("LONGSHORE_POOL_MEMORY", "driver")
+        rig.launch(enable_hierarchical_cache=True)
     monkeypatch.setenv("SGLANG_HUGEPAGE_SIZE", "2MB")
     with pytest.raises(ValueError, match=f"{SHARED} cannot be used with SGLANG_HUGEPAGE_SIZE"):
         rig.launch(enable_hierarchical_cache=True)

@@ -1,6 +1,7 @@
 """The spec as vLLM's factory makes it, and its worker as vLLM's connector drives it."""
 
 import logging
+import os
 import uuid
 from unittest import mock
 
@@ -12,6 +13,7 @@ pytest.importorskip("vllm", reason="`scripts/engines` installs it")
 import vllm_rig as rig
 
 from longshore import kv
+from longshore.integrations import _shared_memory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BLOCKS = 48
@@ -192,6 +194,40 @@ def test_ranks_share_on_rocm_too(monkeypatch):
     monkeypatch.setattr(rig.cpu_spec.current_platform, "is_rocm", lambda: True)
     assert not rig.spec(4096, 4, {}, ranks=2, replicated_layout=True).replicated_layout
     assert rig.spec(4096, 4, ranks=2, replicated_layout=True).replicated_layout
+
+
+def test_past_rocms_limit_each_rank_gets_its_share_and_stores_for_itself(monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    limit = _shared_memory.rocm_limit()
+    assert 0 < limit < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 15 / 16
+    most = limit // 4 // 4096
+    assert rig.spec(4096, most, ranks=4, replicated_layout=True).num_chunks == most and "ROCm" not in caplog.text
+    spec = rig.spec(4096, most + 4, ranks=4, replicated_layout=True)
+    assert (spec.replicated_layout, spec.num_chunks) == (False, most // 4 + 1)
+    assert "in full for each of 4 ranks" in caplog.text
+
+    monkeypatch.setattr(_shared_memory, "rocm_limit", lambda: 4096)
+    (tensor,) = random_pages([4096])
+    worker = rig.worker(rig.caches([tensor]), 8, rank=1, ranks=2, replicated_layout=True)
+    rig.finish(worker, rig.store(worker, *rig.job([0], [3])))
+    rig.finish(worker, rig.load(worker, *rig.job([1], [3])))
+    assert torch.equal(tensor[1], tensor[0])
+
+
+def test_ranks_share_whatever_the_size_where_rocms_limit_is_lifted(monkeypatch, tmp_path):
+    (parameter := tmp_path / "no_system_mem_limit").write_text("Y\n")
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(_shared_memory, "_IS_LIFTED", parameter)
+    assert rig.spec(4096, 1 << 40, ranks=2, replicated_layout=True).replicated_layout
+
+
+def test_ranks_do_not_share_the_drivers_memory_and_must_all_agree_on_that(monkeypatch):
+    monkeypatch.setenv("LONGSHORE_POOL_MEMORY", "driver")
+    spec = rig.spec(4096, 4, rank=1, ranks=2, replicated_layout=True)
+    assert not spec.replicated_layout
+    monkeypatch.setattr("longshore.integrations.vllm._engine.classes.from_first_rank", lambda _: "it shares")
+    with pytest.raises(RuntimeError, match="only some of the hosts can share"):
+        spec.create_worker(rig.caches(random_pages([4096])))
 
 
 def run_rank(rank, meeting_place):

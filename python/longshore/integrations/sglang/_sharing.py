@@ -6,8 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-import torch
-
+from longshore.integrations import _shared_memory
 from longshore.integrations.sglang import _sglang
 from longshore.integrations.sglang._lockstep import Lockstep
 from longshore.integrations.sglang._ranks import Ranks
@@ -48,6 +47,8 @@ def check(argument: Callable[[str, str], Any]) -> None:
         _refuse("--disaggregation-decode-retraction-backup host_pool", "choose cpu_tensor")
     if chosen := _sglang.memory_choice():
         _refuse(chosen, "a shared pool allocates its own memory")
+    if _shared_memory.is_the_drivers():
+        _refuse(f"{_shared_memory.POOL_MEMORY}=driver", "processes cannot share the driver's memory")
 
 
 def assemble_pools(original: Callable[..., None], cache: Any, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -67,18 +68,16 @@ def _begin(group: Any) -> _Assembly | None:
     if ranks is None or ranks.fewest == 1:
         _log.warning("Longshore shares no pool, though %s is set: a rank has no other on its machine", SHARED)
         return None
-    if _is_rocm():
+    # SGLang gives each rank its share of the machine's memory. Under ROCm's limit, that is all that one can pin.
+    is_limited = any(ranks.gather(_shared_memory.rocm_limit() is not None))
+    if is_limited:
         _log.warning(
             "Longshore's shared pools do not grow on ROCm, whose driver counts them in full for each rank. "
             "They take 1/%d of the memory instead.",
             len(ranks.here),
         )
     # All machines' trees must stay alike, and so must their pools' sizes.
-    return _Assembly(Lockstep(ranks), 1 if _is_rocm() else ranks.fewest)
-
-
-def _is_rocm() -> bool:
-    return torch.version.hip is not None
+    return _Assembly(Lockstep(ranks), 1 if is_limited else ranks.fewest)
 
 
 def _finish(assembly: _Assembly) -> None:

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from longshore.integrations import _shared_memory
 from longshore.integrations._codecs import LOSSY
 from longshore.integrations.vllm import _codes
 from longshore.integrations.vllm._blocks import plain_pieces
@@ -100,19 +101,29 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
         metrics.export_held_tokens(manager, self._sizing)
 
     def _uses_shared_region(self) -> bool:
-        """Ranks that hold the same data share one pool of ours on every platform, ROCm included."""
-        return True
+        """vLLM asks before it sizes the pool or picks the ranks that store. If not, each rank gets its share."""
+        wanted = classes.wanted_sharing(self)
+        if obstacle := wanted and _shared_memory.obstacle(*wanted):
+            log.warning("Longshore gives each rank its share of the pool, and a copy of its own: %s", obstacle)
+        return not obstacle
 
     def create_worker(self, kv_caches: Any) -> Worker:
         """This rank's worker, with its pool pinned."""
-        cache, name = jobs.read_cache(kv_caches), self._shared_name() if self._sizing.is_shared else None
+        cache, name = jobs.read_cache(kv_caches), self._shared_name() if classes.wanted_sharing(self) else None
         if not self._settings.codec:
             return Worker(kv_caches, plain_pieces(cache), self._sizing, self._settings, name)
         stage = pages.own_stage(self._stages, self.config, cache)
         pieces = _codes.coded_pieces(self._stages[stage], self._settings.codec)
         return Worker(kv_caches, pieces, self._sizing, self._settings, name, self._room.pool_bytes[stage])
 
-    def _shared_name(self) -> str:
+    def _shared_name(self) -> str | None:
         # Two servers on one host may have been given the same engine_id.
-        suffix = classes.from_first_rank(uuid.uuid4().hex)
+        suffix = classes.from_first_rank(uuid.uuid4().hex if self._sizing.is_shared else "")
+        if suffix is not None and bool(suffix) != self._sizing.is_shared:
+            raise RuntimeError(
+                "cpu_bytes_to_use: only some of the hosts can share so large a pool among their ranks; "
+                f"lower it, or set {_shared_memory.POOL_MEMORY}=driver on all of them"
+            )
+        if not self._sizing.is_shared:
+            return None
         return f"vllm {self._sizing.engine_id}" + (f" {suffix}" if suffix else "")

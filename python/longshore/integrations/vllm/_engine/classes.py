@@ -83,6 +83,26 @@ def budget(spec: Any) -> Budget:
         return Budget(int(spec.extra_config["cpu_bytes_to_use"]), hosts if is_shared else ranks, is_shared)
 
 
+class Sharing(NamedTuple):
+    """What one pool for all of a host's ranks would be."""
+
+    bytes: int
+    """Of all such pools on the host."""
+    ranks: int
+
+
+def wanted_sharing(spec: Any) -> Sharing | None:
+    """None unless vLLM finds that all ranks hold the same data. It may be asked while the spec is being made."""
+    with assuming("a spec has its config before it chooses whether ranks share"):
+        parallel = spec.config.parallel
+        if not spec.config.replicated_layout:
+            return None
+        ranks = getattr(parallel, "local_world_size", parallel.world_size)
+        # vLLM does not say how many data-parallel engines a host has, so any of them may be here.
+        engines = parallel.data_parallel_size if ranks == parallel.world_size else 1
+        return Sharing(int(spec.extra_config["cpu_bytes_to_use"]) * ranks // parallel.world_size * engines, ranks)
+
+
 def resize(spec: Any, chunks: int, size: int) -> None:
     """Has the spec's manager and its metrics count on so many chunks, in `size` bytes over all pools."""
     with assuming("CPUOffloadingSpec's chunks can be set anew"):
