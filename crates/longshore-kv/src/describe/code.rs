@@ -33,6 +33,12 @@ impl Codec {
             Self::Lossy4 => Some(4),
         }
     }
+
+    /// Each of them, for `longshore check`.
+    #[doc(hidden)]
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter()
+    }
 }
 
 impl fmt::Display for Codec {

@@ -1,6 +1,7 @@
 //! The `longshore` command, which cargo and pip both install.
 
 mod bench;
+mod check;
 mod info;
 
 use std::ffi::OsString;
@@ -8,6 +9,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use clap::{Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::{Error, Result};
@@ -29,6 +31,8 @@ enum Command {
     Info,
     /// Check and time an operator; KV transfer if none is named
     Bench(bench::Arguments),
+    /// Hold every operator on a GPU to the CPU's results, and find the GPU's best settings
+    Check(check::Arguments),
 }
 
 /// Runs the command line, whose first word is the program's name, and returns the exit status.
@@ -43,6 +47,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match arguments.command {
         Command::Info => print(&info::Report::gather(), arguments.json),
         Command::Bench(bench) => bench.run(arguments.json),
+        Command::Check(check) => check.run(arguments.json),
     };
     outcome.map_err(|error| writeln!(std::io::stderr(), "error: {error}")).is_err().into()
 }
@@ -51,6 +56,13 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
 pub fn log_warnings() {
     let warnings = tracing_subscriber::fmt().with_max_level(tracing_subscriber::filter::LevelFilter::WARN);
     let _ = warnings.with_writer(std::io::stderr).without_time().try_init();
+}
+
+/// Shown on a terminal's standard error, and gone when it is dropped.
+fn progress(steps: usize) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("[{pos}/{len}] {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(steps as u64).with_style(style)
 }
 
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {

@@ -4,8 +4,8 @@ mod dedup;
 mod kv;
 
 use clap::{Args, Subcommand};
-use indicatif::{ProgressBar, ProgressStyle};
 
+use super::progress;
 use crate::{Device, Result};
 
 #[derive(Args)]
@@ -33,13 +33,6 @@ impl Arguments {
             Operator::Dedup(arguments) => super::print(&arguments.run(device)?, json),
         }
     }
-}
-
-/// Shown on a terminal's standard error, and gone when it is dropped.
-fn progress(steps: usize) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("[{pos}/{len}] {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(steps as u64).with_style(style)
 }
 
 /// The median seconds of `run`, after one run to warm up.

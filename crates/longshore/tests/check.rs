@@ -1,0 +1,57 @@
+//! `longshore check`.
+
+use longshore::kv::Codec;
+use longshore_testing::{all_gpus, gpu, longshore_command};
+use longshore_virtual_gpu::VirtualGpu;
+use serde_json::Value;
+
+/// The exit status, standard output and standard error.
+fn check(words: &[&str], variables: &[(&str, &str)]) -> (i32, String, String) {
+    let mut command = longshore_command(env!("CARGO_BIN_EXE_longshore"));
+    let output = command.arg("check").args(words).envs(variables.iter().copied()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+#[test]
+fn a_sound_gpu_passes_with_every_code_by_both_carriers() {
+    let Some(_) = gpu() else { return };
+    let (status, out, error) = check(&["--json"], &[("VGPU_SVM", "1")]);
+    assert_eq!(status, 0, "{out}{error}");
+    let report: Value = serde_json::from_str(&out).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    assert!(checks.iter().all(|check| check["passed"] == true));
+    for code in ["plain".into(), "packed".into()].into_iter().chain(Codec::all().map(|codec| codec.to_string())) {
+        for carrier in ["kernel", "copy_engine"] {
+            let name = format!("{code} pool by {carrier}, across registrations");
+            let note = checks.iter().find(|check| check["name"] == name).expect(&name)["note"].as_str().unwrap();
+            assert!(note.contains(carrier) || note.contains("both"), "{name}: {note}");
+        }
+    }
+    let rates = report["tuning"]["rates"].as_array().unwrap();
+    assert!(rates.len() == 10 && rates.iter().all(|rate| rate["load_gb_per_s"].as_f64().unwrap() > 0.0));
+    assert!(!out.contains('/'), "{out}");
+}
+
+#[test]
+fn one_wrong_bit_fails_it() {
+    let Some(_) = VirtualGpu::find() else { return };
+    for (kernel, name) in [
+        ("copy_rows", "plain pool by kernel, "),
+        ("decode_rows", "lossy4 pool by kernel, "),
+        ("sizes_sum", "hash_size"),
+    ] {
+        let (status, out, error) = check(&["--only", name], &[("VGPU_FAULTY_KERNEL", kernel)]);
+        assert_eq!((status, error.trim()), (1, "error: 1 of 1 checks failed"), "{out}");
+        assert!(out.contains(&format!("FAILED  {name}")) && out.contains("bytes are wrong"), "{out}");
+        assert!(!out.contains("Every byte"));
+    }
+}
+
+#[test]
+fn it_never_passes_for_having_checked_nothing() {
+    let refusal = |words| Some(check(words, &[])).filter(|(status, ..)| *status == 1).unwrap().2;
+    assert!(refusal(&["--device", "cpu"]).contains("what a GPU is checked against"));
+    let cause = if all_gpus().is_empty() { "driver" } else { "no check's name" };
+    assert!(refusal(&["--only", "nonsense"]).contains(cause));
+}
