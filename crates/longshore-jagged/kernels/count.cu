@@ -49,14 +49,14 @@ LS_DEVICE void report(const Args& args, u32 bits, u32 hashed) {
   if (failed(args)) report = describe_fault(args);
   args.state->hashed = hashed;
   args.state->unique = u32(report.unique);
-  volatile Status* to = args.status;
+  Status* to = args.status;
   to->fault = report.fault;
   to->place = report.place;
   to->value = report.value;
   to->limit = report.limit;
   to->hashed = hashed;
   __threadfence_system();
-  to->unique = report.unique;
+  *static_cast<volatile i64*>(&to->unique) = report.unique;
 }
 
 LS_KERNEL(count, Args, THREADS) {

@@ -82,7 +82,8 @@ LS_DEVICE void list_owners(const Args& args, u32 tile, const u32 (&code)[EACH], 
 
 LS_DEVICE void write_reverse(const Args& args, u32 tile) {
   u32 code[EACH], rank[EACH];
-  FOR_EACH(k) code[k] = item(tile, k) < args.id_count ? ls::load_once(args.codes + item(tile, k)) : HASHED;
+  FOR_EACH(k) code[k] = ls::load_once(args.codes + lesser(item(tile, k), args.id_count - 1));
+  FOR_EACH(k) code[k] = item(tile, k) < args.id_count ? code[k] : HASHED;
   const bool valid = !failed(args);
   Cell cell[EACH];
   FOR_EACH(k) cell[k] = valid && !(code[k] & HASHED) ? args.cells[code[k] / CELL_BITS] : empty_cell();

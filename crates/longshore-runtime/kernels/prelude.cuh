@@ -22,6 +22,15 @@ typedef unsigned long long u64;
 #define LS_NVIDIA 0
 #endif
 
+// An address that was made from an integer is otherwise "flat" on AMD. Such accesses may end in any
+// order, so a wave that needs one waits for all.
+#if !LS_NVIDIA && defined(__clang__)
+#define LS_GLOBAL __attribute__((address_space(1)))
+#define memcpy __builtin_memcpy  // With HIP's own, parts of a vector are loaded twice.
+#else
+#define LS_GLOBAL
+#endif
+
 // ---- Entry points -------------------------------------------------------------------------------
 
 #if LS_NVIDIA && __CUDA_ARCH__ >= 700 && __CUDACC_VER_MAJOR__ >= 12
@@ -123,7 +132,7 @@ LS_DEVICE void sync_wave() {
 }
 
 // ---- Data that is touched once ------------------------------------------------------------------
-// These spare the caches, which other kernels are using. T is an integer or `Bytes16`.
+// These spare the caches, which other kernels are using. T is an integer or `Bytes16`, in global memory.
 
 #if LS_NVIDIA
 typedef uint4 Bytes16;
@@ -136,7 +145,7 @@ LS_DEVICE T load_once(const T* from) {
 #if LS_NVIDIA
   return __ldcs(from);
 #else
-  return __builtin_nontemporal_load(from);
+  return __builtin_nontemporal_load((const LS_GLOBAL T*)from);
 #endif
 }
 
@@ -145,7 +154,35 @@ LS_DEVICE void store_once(T* to, T value) {
 #if LS_NVIDIA
   __stcs(to, value);
 #else
-  __builtin_nontemporal_store(value, to);
+  __builtin_nontemporal_store(value, (LS_GLOBAL T*)to);
+#endif
+}
+
+// ---- Keeping accesses in flight -----------------------------------------------------------------
+
+// Ends a batch of loads. CDNA counts loads and stores with one counter, so a store that had to wait
+// for its own load would wait for the stores before it too.
+LS_DEVICE void await_loads() {
+#if !LS_NVIDIA && defined(__clang__)
+  __builtin_amdgcn_sched_barrier(0);  // Or the first load's use may be moved before the last load.
+#if defined(__GFX9__)
+  __builtin_amdgcn_s_waitcnt(0x0f70);  // vmcnt(0)
+#endif
+#endif
+}
+
+// A function that gives `find(k)` for each k below N: a batch's addresses, which may take loads to find.
+// On AMD such a load would wait for the batch's accesses before it, so there all are found now.
+template <u32 N, class Find>
+LS_DEVICE auto ahead(Find find) {
+#if LS_NVIDIA
+  return find;
+#else
+  decltype(find(0)) found[N];
+#pragma unroll
+  for (u32 k = 0; k < N; ++k) found[k] = find(k);
+  await_loads();
+  return [found](u32 k) { return found[k]; };
 #endif
 }
 

@@ -78,6 +78,7 @@ LS_KERNEL(decode_rows, StagedTask, 1024) {
     Share shares[DEPTH];
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) shares[k] = load_share(from[k]);
+    ls::await_loads();
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
       Group groups[2];

@@ -116,7 +116,8 @@ LS_KERNEL(encode_rows, StagedTask, 1024) {
     for (u32 k = 0; k < DEPTH; ++k) {
       const Row row = row_of(args, job, k);
       const u64 from = in_slot(cache, column_address(job.strand, cache, job.tile), row.valid ? row.src_slot : 0);
-      const Group groups[2] = {ls::load_once(group_at(args, from, 0)), ls::load_once(group_at(args, from, 1))};
+      const auto group = ls::ahead<2>([&](u32 half) { return group_at(args, from, half); });
+      const Group groups[2] = {ls::load_once(group(0)), ls::load_once(group(1))};
       Share share = encode(groups, nearest);
 
       // The copy engine cannot skip a row, so it is given the bytes that are there already.

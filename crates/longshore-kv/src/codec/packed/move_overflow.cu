@@ -20,7 +20,7 @@ LS_KERNEL(move_overflow, Args, 1024) {
     for (u32 k = 0; k < FLOORS; ++k) {
       const bool listed = first + k * args.step < args.count;
       const u64 floor = address_of(staged.floors, listed ? first + k * args.step : first, tile, 1);
-      wide |= u32(listed & (*reinterpret_cast<const u8*>(floor) > HIGHEST_FLOOR)) << k;
+      wide |= u32(listed & (*reinterpret_cast<const LS_GLOBAL u8*>(floor) > HIGHEST_FLOOR)) << k;
     }
     for (; wide; wide &= wide - 1) {
       const u32 position = first + (__ffs(wide) - 1) * args.step;

@@ -55,16 +55,20 @@ LS_DEVICE u32 pack_tiles(const Args& args, u32 own_tile, u64 source, u64 own_row
   u32 own_floor = 0;
 #pragma unroll 1
   for (u32 first = 0; first < ROUNDS; first += ROUNDS_AT_ONCE) {
+    u64 from;
+    const auto group_at = ls::ahead<2 * ROUNDS_AT_ONCE>([&](u32 k) {
+      const u32 half = k % 2;
+      if (half == 0) from = ls::shuffle(source, owner(first + k / 2));
+      const Bytes16* group = on_device<Bytes16>(args, from + (half * TILE_LANES + quarter()) * sizeof(Bytes16));
+      return from ? group : reinterpret_cast<const Bytes16*>(anywhere(args));
+    });
     Bytes16 groups[ROUNDS_AT_ONCE][2];
 #pragma unroll
     for (u32 n = 0; n < ROUNDS_AT_ONCE; ++n) {
-      const u64 from = ls::shuffle(source, owner(first + n));
 #pragma unroll
-      for (u32 half = 0; half < 2; ++half) {
-        const Bytes16* group = on_device<Bytes16>(args, from + (half * TILE_LANES + quarter()) * sizeof(Bytes16));
-        groups[n][half] = ls::load_once(from ? group : reinterpret_cast<const Bytes16*>(anywhere(args)));
-      }
+      for (u32 half = 0; half < 2; ++half) groups[n][half] = ls::load_once(group_at(2 * n + half));
     }
+    ls::await_loads();
 #pragma unroll
     for (u32 n = 0; n < ROUNDS_AT_ONCE; ++n) {
       u32 pairs[8];

@@ -2,6 +2,8 @@
 
 #include "packing.cuh"
 
+enum : u32 { FLOOR, MANTISSAS, NIBBLES, OVERFLOW, PARTS };
+
 LS_DEVICE Bytes16 unpack(u32 low_mantissas, u32 high_mantissas, u32 nibbles, u32 floor, u32 overflow) {
   const bool is_wide = floor > HIGHEST_FLOOR;
   const u32 low_base = is_wide ? overflow << 4 & ~LOW_NIBBLES : floor * EACH_BYTE;
@@ -40,19 +42,26 @@ LS_KERNEL(unpack_rows, Args, 1024) {
         const u64 address = address_of(which, packed_row(row.position, row.src_slot), job.tile, bytes);
         return wanted ? u64(packed_pointer<u8>(args, address)) : anywhere(args);
       };
+      const auto own = ls::ahead<PARTS>([&](u32 which) {
+        if (which == FLOOR) return part(row.valid, parts.floors, 1);
+        if (which == MANTISSAS) return part(row.valid, parts.mantissas, MANTISSA_BYTES);
+        if (which == NIBBLES) return part(row.valid, parts.nibbles, NIBBLE_BYTES);
+        return part(row.valid, parts.overflow, OVERFLOW_BYTES);
+      });
 
       Bytes16 mantissas[ROUNDS];
       u64 nibbles[ROUNDS], overflows[ROUNDS] = {};
-      const u32 floor = ls::load_once(reinterpret_cast<const u8*>(part(row.valid, parts.floors, 1)));
-      fetch(mantissas, part(row.valid, parts.mantissas, MANTISSA_BYTES));
-      fetch(nibbles, part(row.valid, parts.nibbles, NIBBLE_BYTES));
-      if (expects_wide) fetch(overflows, part(row.valid, parts.overflow, OVERFLOW_BYTES));
+      const u32 floor = ls::load_once(reinterpret_cast<const u8*>(own(FLOOR)));
+      fetch(mantissas, own(MANTISSAS));
+      fetch(nibbles, own(NIBBLES));
+      if (expects_wide) fetch(overflows, own(OVERFLOW));
 
       const bool is_wide = row.valid && floor > HIGHEST_FLOOR;
       const u64 wide_lanes = ls::ballot(is_wide);
       if (wide_lanes && !expects_wide) fetch(overflows, part(is_wide, parts.overflow, OVERFLOW_BYTES));
       expects_wide = wide_lanes && wide_lanes == ls::ballot(row.valid);
       wide_tiles += is_wide;
+      ls::await_loads();
 
 #pragma unroll
       for (u32 round = 0; round < ROUNDS; ++round) {

@@ -41,14 +41,19 @@ LS_DEVICE void copy_column(const Task& task, const Strand& strand, u64 column, u
     if (!batch.any_valid) continue;
 
     UNIT values[DEPTH];
+    const auto from = ls::ahead<DEPTH>([&](u32 k) {
+      return on_device<UNIT>(task, in_slot(src, src_column, batch.src[k]));
+    });
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
-      const u64 from = in_slot(src, src_column, batch.src[k]);
-      if (batch.valid[k]) values[k] = ls::load_once(on_device<UNIT>(task, from));
+      if (batch.valid[k]) values[k] = ls::load_once(from(k));
     }
+    const auto to = ls::ahead<DEPTH>([&](u32 k) {
+      return on_device<UNIT>(task, in_slot(dst, dst_column, batch.dst[k]));
+    });
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
-      if (batch.valid[k]) ls::store_once(on_device<UNIT>(task, in_slot(dst, dst_column, batch.dst[k])), values[k]);
+      if (batch.valid[k]) ls::store_once(to(k), values[k]);
     }
   }
 }

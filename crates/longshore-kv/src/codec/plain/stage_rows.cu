@@ -44,6 +44,7 @@ LS_KERNEL(stage_rows, StagedTask, 1024) {
     UNIT values[DEPTH];
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) values[k] = ls::load_once(from[k]);
+    ls::await_loads();
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
       if (to[k]) ls::store_once(to[k], values[k]);
