@@ -1,7 +1,9 @@
 //! What Longshore's test suites share: one suite runs on every back end that is present.
 
+mod disassembly;
 mod foreign;
 mod heap;
+mod machine_code;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -11,6 +13,7 @@ use bytemuck::Pod;
 pub use foreign::{Graph, driver_function};
 pub use heap::WatchedHeap;
 use longshore_runtime::{Buffer, Device, Kernel, Platform, Source, Stream, Vendor};
+pub use machine_code::{Accesses, MachineCode};
 
 /// Every GPU. With `LONGSHORE_TEST_GPUS=N`, finding fewer than N is a failure.
 pub fn all_gpus() -> Vec<Device> {
@@ -46,28 +49,57 @@ pub fn on_device<T: Pod>(stream: &Stream, values: &[T]) -> Buffer {
     buffer
 }
 
-/// Compiles `source` for every architecture that we support, with each compiler that is present.
-/// `LONGSHORE_TEST_COMPILERS=cuda,hip` names those whose absence is a failure.
+/// Compiles `source` for every architecture that we support, with each compiler that is present, and checks AMD's
+/// machine code for what no kernel may do. `LONGSHORE_TEST_COMPILERS=cuda,hip` names those whose absence is a failure.
 pub fn compile_everywhere<A: Pod>(source: &Source) {
-    let required = std::env::var("LONGSHORE_TEST_COMPILERS").unwrap_or_default();
-    let amd = match Platform::get(Vendor::Amd).map(|hip| hip.version().major) {
-        Ok(5) => ["gfx908", "gfx90a", "gfx1030"],
-        Ok(7..) => ["gfx942", "gfx950", "gfx1201"],
-        _ => ["gfx90a", "gfx942", "gfx1100"],
-    };
-    let targets = [(Vendor::Nvidia, ["sm_80", "sm_90", "sm_100"]), (Vendor::Amd, amd)];
-    for (vendor, architectures) in targets {
-        if let Err(cause) = Platform::compiler(vendor) {
-            assert!(!required.contains(&vendor.to_string()), "{cause}");
-            skip(&format!("its {vendor} half needs that compiler"));
-            continue;
-        }
-        for architecture in architectures {
-            let code =
-                Kernel::<A>::cross_compile(vendor, architecture, source).unwrap_or_else(|error| panic!("{error}"));
-            assert!(code.starts_with(b"\x7fELF") || code.starts_with(b"__CLANG_OFFLOAD"), "no code for {architecture}");
+    compile_as_meant::<A>(source, None);
+}
+
+/// The same, and holds AMD's machine code to what a transfer kernel is `meant` to do.
+pub fn compile_as_meant<A: Pod>(source: &Source, meant: Option<&Accesses>) {
+    if compiler(Vendor::Nvidia).is_some() {
+        for architecture in ["sm_80", "sm_90", "sm_100"] {
+            compile::<A>(Vendor::Nvidia, architecture, source);
         }
     }
+    for code in amd_machine_code::<A>(source) {
+        if let Some(fault) = code.fault(meant) {
+            panic!("{}: {fault}", title(source));
+        }
+    }
+}
+
+/// For the architectures that people run this release of hiprtc on; none if it is absent.
+pub fn amd_machine_code<A: Pod>(source: &Source) -> Vec<MachineCode> {
+    let Some(name) = compiler(Vendor::Amd) else { return Vec::new() };
+    let architectures = match name.split_once(".so.").and_then(|(_, version)| version.chars().next()) {
+        Some('5') => ["gfx908", "gfx90a", "gfx1030"],
+        Some('7') => ["gfx942", "gfx950", "gfx1201"],
+        _ => ["gfx90a", "gfx942", "gfx1100"],
+    };
+    architectures.map(|target| MachineCode::new(&compile::<A>(Vendor::Amd, target, source), target)).into()
+}
+
+/// A source's name and macros, without its texts.
+fn title(source: &Source) -> String {
+    let all = format!("{source:?}");
+    format!("{}, {}", &all[..all.find(", text:").unwrap_or(0)], &all[all.rfind("defines:").unwrap_or(0)..])
+}
+
+/// Its name, if it is present.
+fn compiler(vendor: Vendor) -> Option<String> {
+    let required = std::env::var("LONGSHORE_TEST_COMPILERS").unwrap_or_default();
+    let absent = |cause: &_| {
+        assert!(!required.contains(&vendor.to_string()), "{cause}");
+        skip(&format!("its {vendor} half needs that compiler"));
+    };
+    Some(Platform::compiler(vendor).inspect_err(absent).ok()?.name)
+}
+
+fn compile<A: Pod>(vendor: Vendor, architecture: &str, source: &Source) -> Vec<u8> {
+    let code = Kernel::<A>::cross_compile(vendor, architecture, source).unwrap_or_else(|error| panic!("{error}"));
+    assert!(code.starts_with(b"\x7fELF"), "no code for {architecture}");
+    code
 }
 
 /// C++ that compiles only if the struct of this name has the Rust one's size, and each of its fields at the same

@@ -186,7 +186,7 @@ impl<A: Pod> Program<A> {
     /// Compiles it for every architecture, with `twins` and with the checks of the structs that all codes share.
     #[cfg(test)]
     pub fn check(&self, code: Code, unit: u64, staged: Option<Direction>, twins: &[String]) {
-        use longshore_testing::{compile_everywhere, twin};
+        use longshore_testing::{compile_as_meant, twin};
 
         use crate::describe::Place;
         use crate::plan::StagedPlace;
@@ -202,7 +202,8 @@ impl<A: Pod> Program<A> {
         ];
         let text = [self.text, &shared.concat(), &twins.concat()].concat();
         for general in [false, true] {
-            compile_everywhere::<A>(&self.source(&text, Variant { code, unit, general, staged }));
+            let variant = Variant { code, unit, general, staged };
+            compile_as_meant::<A>(&self.source(&text, variant), super::accesses::meant(self.name, variant).as_ref());
         }
     }
 }

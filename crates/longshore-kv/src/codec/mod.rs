@@ -1,5 +1,7 @@
 //! The codes: how a pool keeps rows. Each has a folder, with its sizes, its kernels and their twin for the CPU.
 
+#[cfg(test)]
+mod accesses;
 mod exact;
 mod exporter;
 mod launch;
