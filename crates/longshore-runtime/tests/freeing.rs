@@ -4,7 +4,7 @@ mod common;
 
 use std::time::{Duration, Instant};
 
-use common::{is_hip_5, zeros};
+use common::{is_hip_5, is_hip_7, zeros};
 use longshore_runtime::{Buffer, Device, Error, Kernel, Launch, Sampler, SamplerOptions, Source, Stream};
 use longshore_testing::{Graph, alone, gpu};
 
@@ -45,9 +45,12 @@ impl Slow {
 
 fn one_of_each(stream: &Stream) -> Vec<(&'static str, Box<dyn Send>)> {
     let gpu = stream.device();
+    // HIP 7 refuses it during any capture, and leaves the capture whole.
+    let managed = gpu.allocate_managed(8);
+    assert!(managed.as_ref().err().is_none_or(|error| is_hip_7(gpu) && error.to_string().contains("capturing")));
     vec![
         ("device memory", Box::new(gpu.allocate(8).unwrap())),
-        ("managed memory", Box::new(gpu.allocate_managed(8).unwrap())),
+        ("managed memory", Box::new(managed)),
         ("pinned memory", Box::new(gpu.allocate_pinned(8).unwrap())),
         ("registered memory", Box::new(gpu.allocate_registered(8).unwrap())),
         ("a sampler", Box::new(Sampler::new(stream, &[1.0; 64], 8, SamplerOptions::default()).unwrap())),

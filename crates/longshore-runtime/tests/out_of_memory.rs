@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Checksum, checksums, is_hip_5, zeros};
+use common::{Checksum, checksums, is_hip_5, is_hip_7, zeros};
 use longshore_runtime::internal::{pieces, pinned_scratch, registered, scratch, shared};
 use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
 use longshore_testing::{alone, gpu, skip};
@@ -79,6 +79,9 @@ fn launches() {
 fn kernels_streams_and_events() {
     on_the_rig(|rig, gpu| {
         rig.fail_each_allocation(gpu, || Checksum::<512>::new(gpu));
+        if is_hip_7(gpu) {
+            return skip("HIP 7.2 crashes when it runs out of memory for a stream");
+        }
         rig.fail_each_allocation(gpu, || Stream::new(gpu)?.record()?.synchronize());
     });
 }

@@ -39,7 +39,7 @@ fn one_wrong_bit_fails_it() {
     for (kernel, name) in [
         ("copy_rows", "plain pool by kernel, "),
         ("decode_rows", "lossy4 pool by kernel, "),
-        ("sizes_sum", "hash_size"),
+        ("write_outputs", "unique_indices, enqueued"),
     ] {
         let (status, out, error) = check(&["--only", name], &[("VGPU_FAULTY_KERNEL", kernel)]);
         assert_eq!((status, error.trim()), (1, "error: 1 of 1 checks failed"), "{out}");

@@ -246,7 +246,17 @@ hsa_status_t hsa_amd_memory_unlock(void* pointer) {
 }
 
 // ---- Managed memory -----------------------------------------------------------------------------
-// HIP maps it by itself and then opens it to the GPUs.
+// HIP maps it, by itself or from HIP 7 on through these two, and then opens it to the GPUs.
+
+hsa_status_t hsa_amd_vmem_address_reserve_align(void** pointer, size_t bytes, uint64_t,
+                                                uint64_t alignment, uint64_t) {
+  alignment = std::max<uint64_t>(alignment, PAGE);
+  return answer(pointer, (map_zeros(bytes + alignment) + alignment - 1) / alignment * alignment);
+}
+
+hsa_status_t hsa_amd_vmem_address_free(void* pointer, size_t bytes) {
+  return munmap(pointer, bytes) == 0 ? HSA_STATUS_SUCCESS : HSA_STATUS_ERROR_INVALID_ALLOCATION;
+}
 
 hsa_status_t hsa_amd_svm_attributes_set(void* pointer, size_t bytes, hsa_amd_svm_attribute_pair_t*,
                                         size_t) {

@@ -37,6 +37,10 @@ impl VirtualGpu {
                 // HIP 5.2 keeps a signal of each stream that has copied, whether or not a call fails.
                 after.signals = before.signals;
             }
+            if did_without {
+                // The GPU may see the driver's memory otherwise, which takes another variant of a kernel.
+                after.modules = before.modules;
+            }
             assert_eq!(after, before, "allocation {nth}");
             drop(call().unwrap());
             nth += 1;

@@ -54,3 +54,7 @@ pub fn zeros(stream: &Stream, words: usize) -> Buffer {
 pub fn checksums(stream: &Stream, out: &Buffer) -> Vec<u64> {
     stream.read::<u64>(out).unwrap().into_iter().map(|word| word / 4).collect()
 }
+
+pub fn is_hip_7(gpu: Device) -> bool {
+    gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == 7
+}
