@@ -3,7 +3,7 @@
 mod common;
 
 use common::{Checksum, checksums, is_hip_5, is_hip_7, zeros};
-use longshore_runtime::internal::{pieces, pinned_scratch, registered, scratch, shared};
+use longshore_runtime::internal::{Shared, pieces, pinned_scratch, registered, scratch};
 use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
 use longshore_testing::{alone, gpu, skip};
 use longshore_virtual_gpu::VirtualGpu;
@@ -42,7 +42,8 @@ fn memory_that_is_pinned_in_pieces() {
     on_the_rig(|rig, gpu| {
         let name = format!("pieces {}", std::process::id());
         assert!(rig.fail_each_allocation(gpu, || registered(gpu, "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
-        assert!(rig.fail_each_allocation(gpu, || shared(gpu, &name, "", "len", 3 << 16, 1 << 16, &|_| ())) >= 3);
+        let shared = || Shared::open(gpu, &name, "", "len", 3 << 16, 0)?.pin(gpu, 0..3 << 16, 1 << 16, &|_| ());
+        assert!(rig.fail_each_allocation(gpu, shared) >= 3);
     });
 }
 

@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::Duration;
 
 use common::{Checksum, checksums};
-use longshore_runtime::internal::{registered, shared};
+use longshore_runtime::internal::{Shared, registered};
 use longshore_runtime::{ArgumentHint, Buffer, Device, Error, Stream};
 use longshore_testing::{all_gpus, alone, child, devices, gpu, in_fork, is_child, on_device, skip};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -84,7 +84,8 @@ impl Rank {
                         println!("answer: 0");
                         std::thread::sleep(Duration::from_secs(600));
                     };
-                    shared(device, &name, "words", "len", LEN, LEN, &stall).unwrap().address()
+                    let shared = Shared::open(device, &name, "words", "len", LEN, 0).unwrap();
+                    shared.pin(device, 0..LEN, LEN, &stall).unwrap().address()
                 }
                 "write" if device.is_cpu() => {
                     stream.write(&word().unwrap(), &[4 * n as u64 + 4]).map(|()| n as u64 + 1).unwrap()

@@ -5,6 +5,9 @@ use longshore_testing::Accesses;
 use super::Variant;
 use crate::describe::{Code, Tiling};
 
+/// A lane's mantissas, its digits and its two words of the extras.
+const EXACT_RECORD: [usize; 5] = [16, 16, 8, 4, 4];
+
 /// A kernel that is not here is checked only for what no kernel may do.
 pub(super) fn meant(kernel: &str, variant: Variant) -> Option<Accesses> {
     let unit = variant.unit as usize;
@@ -20,13 +23,19 @@ pub(super) fn meant(kernel: &str, variant: Variant) -> Option<Accesses> {
             ([vec![group(tiling); 2]].into_iter().chain(kept).collect(), share(tiling))
         }
         ("decode_rows", Code::Lossy(tiling)) => (vec![share(tiling).repeat(2)], vec![group(tiling)]),
+        ("shrink_rows", _) => {
+            let kept = variant.staged.map(|_| EXACT_RECORD.to_vec());
+            ([vec![16; 4]].into_iter().chain(kept).collect(), EXACT_RECORD.to_vec())
+        }
+        // A block of the reserve comes after the record that names it.
+        ("expand_rows", _) => (vec![EXACT_RECORD.to_vec(), vec![16; 4]], vec![16]),
         _ => return None,
     };
     Some(Accesses { batches, stores })
 }
 
 fn group(tiling: Tiling) -> usize {
-    8 * tiling.float.bytes as usize
+    8 * tiling.float.bytes
 }
 
 /// A lane's codes, its fifth bits if it has any, and the scale.

@@ -93,10 +93,12 @@ impl Shared {
         let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
         fault_in(device, contents, touch, &|ready| progress(ready.min(len)))?;
         let buffer = register(device, self.0.clone(), contents, piece_bytes).map_err(|error| match error {
-            Error::OutOfMemory(cause) if device.properties().vendor == Some(Vendor::Amd) => Error::OutOfMemory(format!(
-                "could not pin {len} bytes of shared memory: {cause}. ROCm counts it in full for each process, \
+            Error::OutOfMemory(cause) if device.properties().vendor == Some(Vendor::Amd) => {
+                Error::OutOfMemory(format!(
+                    "could not pin {len} bytes of shared memory: {cause}. ROCm counts it in full for each process, \
                  against one limit of about the machine's memory; share less, or among fewer"
-            )),
+                ))
+            }
             other => other,
         })?;
         progress(len);

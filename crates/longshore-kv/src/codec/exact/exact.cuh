@@ -196,10 +196,14 @@ LS_DEVICE u32* extra_at(const Args& args, const Record& record, u32 word) {
 LS_DEVICE u32 extra_word(u32 nth) { return smaller(nth * CELL_LANES + lane_in_cell(), EXTRA_WORDS - 1); }
 
 LS_DEVICE Share load_record(const Args& args, const Record& record, u32 (&extras)[2]) {
-#pragma unroll
-  for (u32 nth = 0; nth < 2; ++nth) extras[nth] = ls::load_once(extra_at(args, record, extra_word(nth)));
-  return {{ls::load_once(codes_at<Bytes16>(args, record, 0)), ls::load_once(codes_at<Bytes16>(args, record, 1))},
-          ls::load_once(codes_at<u64>(args, record, 2))};
+  const auto extra = ls::ahead<2>([&](u32 nth) { return extra_at(args, record, extra_word(nth)); });
+  const auto mantissas = ls::ahead<2>([&](u32 nth) { return codes_at<Bytes16>(args, record, nth); });
+  const u64* const digits = codes_at<u64>(args, record, 2);
+  ls::await_loads();
+  extras[0] = ls::load_once(extra(0)), extras[1] = ls::load_once(extra(1));
+  const Share share = {{ls::load_once(mantissas(0)), ls::load_once(mantissas(1))}, ls::load_once(digits)};
+  ls::await_loads();
+  return share;
 }
 
 // ---- The reserve --------------------------------------------------------------------------------

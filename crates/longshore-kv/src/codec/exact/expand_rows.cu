@@ -71,6 +71,7 @@ LS_DEVICE bool read_blocks(const Reach& reserve, const Job& job, u32* stream) {
     const Bytes16* const bytes = block_at(reserve, number).bytes;
     const Bytes16 loaded[4] = {ls::load_once(bytes), ls::load_once(bytes + 1), ls::load_once(bytes + 2),
                                ls::load_once(bytes + 3)};
+    ls::await_loads();
     u32 words[BLOCK_WORDS];
     memcpy(words, loaded, sizeof words);
 #pragma unroll

@@ -134,8 +134,10 @@ LS_KERNEL(shrink_rows, Args, 1024) {
   for (u64 item = ls::grid_thread(); item < args.items; item += ls::grid_threads()) {
     const Job job = job_of(args, item);
     const u64 from = values_in_cache(job, job.strand.src, job.valid ? job.src_slot : 0);
-    const Bytes16 groups[4] = {ls::load_once(group_at(args, from, 0)), ls::load_once(group_at(args, from, 1)),
-                               ls::load_once(group_at(args, from, 2)), ls::load_once(group_at(args, from, 3))};
+    const auto group = ls::ahead<4>([&](u32 nth) { return group_at(args, from, nth); });
+    const Bytes16 groups[4] = {ls::load_once(group(0)), ls::load_once(group(1)), ls::load_once(group(2)),
+                               ls::load_once(group(3))};
+    ls::await_loads();
     ls::sync_wave();
     for (u32 word = lane_in_cell(); job.valid && word <= LONGEST_STREAM; word += CELL_LANES) stream[word] = 0;
     ls::sync_wave();
