@@ -10,7 +10,9 @@ import torch
 
 from longshore import kv
 
-CODES = {"plain": {}, "packed": {"packed": True}} | {name: {"codec": name} for name in ("exact", "lossy8", "lossy5", "lossy4")}
+CODES = {"plain": {}, "packed": {"packed": True}} | {
+    name: {"codec": name} for name in ("exact", "lossy8", "lossy5", "lossy4")
+}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
