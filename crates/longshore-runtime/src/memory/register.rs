@@ -42,7 +42,7 @@ pub fn registered(
     check_fits(argument, len)?;
     let (choice, progress) = (settings()?.pool_memory, |ready: usize| progress(ready.min(len)));
     if choice == PoolMemory::Driver && !device.is_cpu() {
-        return from_driver(device, len, &progress);
+        return from_driver(device, len, piece_bytes, &progress);
     }
     let mapping = Mapping::new(whole_pages(len))?;
     let pages = mapping.pages();
@@ -51,7 +51,7 @@ pub fn registered(
         pages.prefer_node(node);
     }
     // SAFETY: nothing else uses the new mapping, and only a write gives a private page its own memory.
-    fault_in(device, pages, |byte| unsafe { (byte as *mut u8).write_volatile(0) }, &progress)?;
+    fault_in(device, pages, piece_bytes, |byte| unsafe { (byte as *mut u8).write_volatile(0) }, &progress)?;
     match register(device, mapping, pages, piece_bytes) {
         Ok(buffer) => {
             progress(len);
@@ -61,16 +61,17 @@ pub fn registered(
             tracing::warn!(
                 "the driver will allocate {len} bytes of host memory, since it would not register ours: {cause}"
             );
-            from_driver(device, len, &progress)
+            from_driver(device, len, piece_bytes, &progress)
         }
         Err(cause) => Err(cause),
     }
 }
 
-fn from_driver(device: Device, len: usize, progress: &dyn Fn(usize)) -> Result<Buffer> {
+fn from_driver(device: Device, len: usize, piece_bytes: usize, progress: &dyn Fn(usize)) -> Result<Buffer> {
     let buffer = allocate(device, Request::Pinned(Coherence::Coherent), len)?;
     // SAFETY: nothing else uses the new memory.
-    in_rounds(buffer.address(), len, |part, bytes| unsafe { (part as *mut u8).write_bytes(0, bytes) }, progress)?;
+    let clear = |part, bytes| unsafe { (part as *mut u8).write_bytes(0, bytes) };
+    in_rounds(buffer.address(), len, piece_bytes, clear, progress)?;
     progress(len);
     Ok(buffer)
 }
@@ -83,6 +84,7 @@ pub(super) fn whole_pages(len: usize) -> usize {
 pub(super) fn fault_in(
     device: Device,
     pages: Pages,
+    piece_bytes: usize,
     touch: impl Fn(u64) + Sync,
     progress: &dyn Fn(usize),
 ) -> Result<()> {
@@ -90,17 +92,24 @@ pub(super) fn fault_in(
         pages.keep_from_children();
     }
     let touch_all = |part, bytes| (part..part + bytes as u64).step_by(rustix::param::page_size()).for_each(&touch);
-    in_rounds(pages.address as u64, pages.len, touch_all, progress)
+    in_rounds(pages.address as u64, pages.len, piece_bytes, touch_all, progress)
 }
 
 /// Has many threads do `work` on the parts of a range. Between rounds the caller's own thread has its say.
-fn in_rounds(start: u64, len: usize, work: impl Fn(u64, usize) + Sync, progress: &dyn Fn(usize)) -> Result<()> {
-    let round = if len > STEP_BYTES { STEP_BYTES * parallel(rayon::current_num_threads)? } else { STEP_BYTES };
+fn in_rounds(
+    start: u64,
+    len: usize,
+    piece_bytes: usize,
+    work: impl Fn(u64, usize) + Sync,
+    progress: &dyn Fn(usize),
+) -> Result<()> {
+    let step = whole_pages(piece_bytes).min(STEP_BYTES);
+    let round = if len > step { step * parallel(rayon::current_num_threads)? } else { step };
     for done in (0..len).step_by(round) {
         if done > 0 {
             progress(done);
         }
-        each_part(start + done as u64, round.min(len - done), STEP_BYTES, |part, bytes| {
+        each_part(start + done as u64, round.min(len - done), step, |part, bytes| {
             work(part, bytes);
             Ok(())
         })?;

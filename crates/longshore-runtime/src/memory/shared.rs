@@ -91,7 +91,7 @@ impl Shared {
         }
         // SAFETY: the page is in the segment. Others may be using it, and a read gives a shared page its memory.
         let touch = |byte: u64| _ = unsafe { (byte as *const u8).read_volatile() };
-        fault_in(device, contents, touch, &|ready| progress(ready.min(len)))?;
+        fault_in(device, contents, piece_bytes, touch, &|ready| progress(ready.min(len)))?;
         let buffer = register(device, self.0.clone(), contents, piece_bytes).map_err(|error| match error {
             Error::OutOfMemory(cause) if device.properties().vendor == Some(Vendor::Amd) => {
                 Error::OutOfMemory(format!(
