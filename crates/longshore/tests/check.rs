@@ -49,6 +49,15 @@ fn one_wrong_bit_fails_it() {
 }
 
 #[test]
+fn what_the_drivers_memory_cannot_show_is_skipped_and_says_so() {
+    let Some(_) = gpu() else { return };
+    let only = |name| check(&["--only", name], &[("LONGSHORE_POOL_MEMORY", "driver")]);
+    let (status, out, _) = only("plain pool by kernel");
+    assert!(status == 0 && out.contains("skipped plain pool by kernel, across registrations: pools have"), "{out}");
+    assert!(matches!(only("shared pool"), (1, _, error) if error.contains("cannot run")));
+}
+
+#[test]
 fn it_never_passes_for_having_checked_nothing() {
     let refusal = |words| Some(check(words, &[])).filter(|(status, ..)| *status == 1).unwrap().2;
     assert!(refusal(&["--device", "cpu"]).contains("what a GPU is checked against"));

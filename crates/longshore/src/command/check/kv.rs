@@ -1,11 +1,11 @@
 //! Every code by every carrier, within one registration and across many.
 
 use fastrand::Rng;
-use longshore_runtime::internal::{ONE_PIECE, registered};
+use longshore_runtime::internal::{ONE_PIECE, pieces, registered};
 
 use super::{Outcome, Trial, random_pages};
 use crate::kv::{Carrier, Codec, HostPool, Indices, Layout, PoolOptions, Rows, copy_rows};
-use crate::{Buffer, Result, Stream};
+use crate::{Buffer, Device, Result, Stream};
 
 const LAYERS: usize = 2;
 const PAGE_SLOTS: usize = 16;
@@ -26,7 +26,10 @@ const VALUES: &[Row] = &[Row::Bf16(576), Row::Fp8(128)];
 const ODD_WIDTHS: &[Row] = &[Row::Bytes(656), Row::Bytes(136), Row::Bytes(132), Row::Bytes(66), Row::Bytes(33)];
 
 /// Each moves so many pages, of twice as many.
-pub fn trials(pages: usize) -> Vec<Trial> {
+pub fn trials(gpu: Device, pages: usize) -> Vec<Trial> {
+    // The driver's own memory is one piece, and cannot be shared. If there is none at all, the trials will say why.
+    let probe = registered(gpu, "len", 2 * PIECE_BYTES, PIECE_BYTES, &|_| ()).and_then(|memory| pieces(&memory, gpu));
+    let obstacle = probe.is_ok_and(|pieces| pieces.len() == 1).then_some("pools have the driver's memory");
     let plain = PoolOptions::new(2 * pages * PAGE_SLOTS).page_slots(PAGE_SLOTS).on_warning(|_| ());
     let mut pools = vec![
         ("plain".into(), plain.clone()),
@@ -39,10 +42,12 @@ pub fn trials(pages: usize) -> Vec<Trial> {
     let mut trials = vec![Trial::new("copy_rows", move |stream| copy_on_device(stream, pages))];
     for (code, options) in pools {
         for carrier in CARRIERS {
-            for (suffix, piece_bytes) in [("", ONE_PIECE), (", across registrations", PIECE_BYTES)] {
+            for (suffix, piece_bytes, obstacle) in
+                [("", ONE_PIECE, None), (", across registrations", PIECE_BYTES, obstacle)]
+            {
                 let options = options.clone().carrier(carrier).piece_bytes(piece_bytes);
                 let run = move |stream: &Stream| round_trip(stream, pages, |_| Ok(options.clone()));
-                trials.push(Trial::new(format!("{code} pool by {carrier}{suffix}"), run));
+                trials.push(Trial::new(format!("{code} pool by {carrier}{suffix}"), run).unless(obstacle));
             }
         }
     }
@@ -51,12 +56,12 @@ pub fn trials(pages: usize) -> Vec<Trial> {
             let options = |cache: &[Vec<Rows>]| Ok(PoolOptions::over(engines_memory(stream, cache)?).carrier(carrier));
             round_trip(stream, pages, options)
         })
+        .unless(obstacle)
     }));
-    if !std::env::var("LONGSHORE_POOL_MEMORY").is_ok_and(|choice| choice.trim().eq_ignore_ascii_case("driver")) {
-        let named =
-            move |stream: &Stream| plain.clone().name(format!("check {} {}", stream.device(), std::process::id()));
-        trials.push(Trial::new("shared pool", move |stream| round_trip(stream, pages, |_| Ok(named(stream)))));
-    }
+    let named = move |stream: &Stream| plain.clone().name(format!("check {} {}", stream.device(), std::process::id()));
+    trials.push(
+        Trial::new("shared pool", move |stream| round_trip(stream, pages, |_| Ok(named(stream)))).unless(obstacle),
+    );
     trials
 }
 
@@ -71,6 +76,7 @@ fn round_trip(stream: &Stream, pages: usize, options: impl Fn(&[Vec<Rows>]) -> R
     loaded.synchronize()?;
     let mut outputs = read(stream, "the cache", &cache.concat())?;
     outputs.extend(read(stream, "the pool", &pool.host_layers().concat())?);
+    outputs.push(("the exported slots".into(), pool.export_slots(&parked, stream)?));
     Ok(Outcome { outputs, note: format!("saved by {}, loaded by {}", saved.carrier(), loaded.carrier()) })
 }
 

@@ -24,6 +24,8 @@ pub struct Arguments {
 struct Trial {
     name: String,
     run: Box<Work>,
+    /// Why it is skipped here.
+    obstacle: Option<&'static str>,
 }
 
 type Work = dyn Fn(&Stream) -> Result<Outcome>;
@@ -44,17 +46,22 @@ impl Arguments {
         }
         // Enough work for all multiprocessors to be at it together.
         let size = gpu.properties().multiprocessors.clamp(4, 128) as usize;
-        let mut trials = Vec::from_iter(kv::trials(size).into_iter().chain(dedup::trials(size)));
+        let mut trials = Vec::from_iter(kv::trials(gpu, size).into_iter().chain(dedup::trials(size)));
         trials.retain(|trial| self.only.as_ref().is_none_or(|text| trial.name.contains(text)));
-        if trials.is_empty() {
-            return Err(Error::invalid("--only", "no check's name contains that"));
+        if trials.iter().all(|trial| trial.obstacle.is_some()) {
+            let obstacle =
+                trials.first().and_then(|trial| trial.obstacle).map(|why| format!("those cannot run: {why}"));
+            return Err(Error::invalid("--only", obstacle.unwrap_or("no check's name contains that".into())));
         }
 
         let (mut report, progress) = (Report::new(gpu), super::progress(trials.len() + 1));
         for trial in &trials {
             progress.inc(1);
             progress.set_message(trial.name.clone());
-            report.checks.push(Checked::new(&trial.name, trial.compare(gpu)));
+            match trial.obstacle {
+                Some(why) => report.skipped.push(format!("{}: {why}", trial.name)),
+                None => report.checks.push(Checked::new(&trial.name, trial.compare(gpu))),
+            }
         }
         // A GPU that is wrong has no best settings.
         if self.only.is_none() && report.failures() == 0 {
@@ -74,7 +81,11 @@ impl Arguments {
 
 impl Trial {
     fn new(name: impl Into<String>, run: impl Fn(&Stream) -> Result<Outcome> + 'static) -> Self {
-        Self { name: name.into(), run: Box::new(run) }
+        Self { name: name.into(), run: Box::new(run), obstacle: None }
+    }
+
+    fn unless(self, obstacle: Option<&'static str>) -> Self {
+        Self { obstacle, ..self }
     }
 
     /// Returns the GPU's note.

@@ -31,6 +31,8 @@ pub struct Report {
     /// As `NAME=value`.
     settings: Vec<String>,
     pub checks: Vec<Checked>,
+    /// As `name: why`.
+    pub skipped: Vec<String>,
     pub tuning: Option<Tuning>,
 }
 
@@ -68,6 +70,7 @@ impl Report {
             linux: linux.chars().take_while(|&c| c.is_ascii_digit() || c == '.').collect(),
             settings: SETTINGS.iter().filter_map(setting).collect(),
             checks: Vec::new(),
+            skipped: Vec::new(),
             tuning: None,
         }
     }
@@ -103,6 +106,7 @@ impl fmt::Display for Report {
                 format!("{:6}  {name:width$}  {note}", if *passed { "ok" } else { "FAILED" }).trim_end()
             )?;
         }
+        self.skipped.iter().try_for_each(|check| writeln!(f, "skipped {check}"))?;
         if self.failures() == 0 {
             writeln!(f, "\nEvery byte was right.")?;
         }
