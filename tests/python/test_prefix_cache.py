@@ -222,6 +222,7 @@ def test_inference_mode_may_come_and_go():
         lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
         lambda model: model.load_state_dict(tiny(seed=1).state_dict(), assign=True),
         lambda model: model.half(),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(2),
         lambda model: model.train(),
         lambda model: setattr(model, "peft_config", {"default": None}),
     ],

@@ -119,6 +119,23 @@ def test_a_damaged_page_is_a_miss_and_is_written_anew(damage, tmp_path, caplog):
         assert held(prefixes, model, ids(90)) == 90
 
 
+def test_an_index_that_names_a_missing_page_does_not_hang_eviction(tmp_path, caplog):
+    model, file = tiny(), tmp_path / "prefixes.sqlite"
+    with PrefixCache(model, ROOM, folder=tmp_path, folder_bytes=1 << 20) as prefixes:
+        keep(prefixes, model, ids(20))
+    ((key,),), ((root,),) = (
+        sql(tmp_path, "SELECT key FROM uses"),
+        sql(tmp_path, "SELECT rootpage FROM sqlite_master WHERE name = 'by_age'"),
+    )
+    data = bytearray(file.read_bytes())
+    data[data.index(key, (root - 1) * 4096)] ^= 1
+    file.write_bytes(data)
+    with PrefixCache(model, ROOM, folder=tmp_path, folder_bytes=1 << 20) as prefixes:
+        for seed in range(1, 5):
+            keep(prefixes, model, ids(900, seed))
+        assert held(prefixes, model, ids(900, 4)) == 900 and "index is damaged" in caplog.text
+
+
 def test_a_file_that_is_not_ours_is_refused_and_left_alone(tmp_path):
     model, file = tiny(), tmp_path / "prefixes.sqlite"
 

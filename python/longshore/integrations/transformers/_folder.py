@@ -122,12 +122,13 @@ class Folder:
         while (self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")) * _BLOCK > nbytes:
             if not (row := self._db.execute(oldest, (before,)).fetchone()):
                 return False
-            self._delete(row[0])
+            if not self._delete(row[0]):
+                raise sqlite3.DatabaseError("its index is damaged; delete the file")
         return True
 
-    def _delete(self, key: bytes) -> None:
-        self._db.execute("DELETE FROM uses WHERE key = ?", (key,))
+    def _delete(self, key: bytes) -> bool:
         self._db.execute("DELETE FROM pages WHERE key = ?", (key,))
+        return self._db.execute("DELETE FROM uses WHERE key = ?", (key,)).rowcount > 0
 
     def _value(self, query: str) -> int:
         return int(self._db.execute(query).fetchone()[0])

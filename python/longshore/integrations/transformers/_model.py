@@ -72,7 +72,8 @@ def _unfit_state(model: Any) -> str | None:
 
 def _marks(model: Any) -> list[tuple[int, int]]:
     """They change when a weight is replaced or written. torch counts no writes to an inference tensor."""
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in model.parameters()]
+    weights = (*model.parameters(), *model.buffers())
+    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
 
 
 def _describe(tensor: Any) -> str:
