@@ -28,6 +28,11 @@ def obstacle(pool_bytes: int, ranks: int) -> str | None:
     """Why so many ranks of this machine cannot share such a pool, if they cannot."""
     if is_the_drivers():
         return f"processes cannot share the memory that {POOL_MEMORY}=driver asks for"
+    return rocm_obstacle(pool_bytes, ranks)
+
+
+def rocm_obstacle(pool_bytes: int, ranks: int) -> str | None:
+    """Why so many ranks cannot each pin the same memory, if they cannot."""
     if (limit := rocm_limit()) is not None and ranks * pool_bytes > limit:
         return (
             f"ROCm would count its {pool_bytes / 1e9:.1f} GB in full for each of {ranks} ranks, "

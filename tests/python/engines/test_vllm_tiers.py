@@ -20,6 +20,8 @@ from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
 from vllm_layers import attention, mla, recurrent
 from vllm_server import DENSE, PAGE_BYTES, WINDOW, Engine, Server, configure, offloading
 
+from longshore.integrations import _shared_memory
+
 CODECS = [None, "lossy4"]
 # In blocks of one row, the window's group has fewer bytes than the other.
 UNEQUAL_GROUPS = [attention(), attention(), attention(window=WINDOW), attention(), attention(window=WINDOW)]
@@ -191,6 +193,7 @@ def test_nor_has_a_chunk_of_which_only_the_end_is_stored(tmp_path, codec):
 )
 def test_each_rank_has_its_own_page_of_a_chunk_and_all_are_verified(tmp_path, monkeypatch, stages, tensor_ranks, codec):
     monkeypatch.setattr(ModelConfig, "use_mla", is_shared := codec == "lossy5")
+    monkeypatch.setenv("LONGSHORE_POOL_MEMORY", "driver")  # It does not reach vLLM's region.
     engine = Engine(tmp_path, tiered(tmp_path, codec), stages, "LBHNC", tensor_ranks)
     scheduler = scheduler_of(engine)
     manager = scheduler.connector_scheduler.manager
@@ -250,6 +253,12 @@ def test_so_is_a_tier_that_vllm_does_not_have(tmp_path):
 def test_a_budget_with_no_room_for_a_chunk_is_refused(tmp_path):
     with pytest.raises(ValueError, match="cpu_bytes_to_use: the tiers need room for a chunk"):
         Engine(tmp_path, tiered(tmp_path, cpu_bytes_to_use=4096), [DENSE])
+
+
+def test_so_is_a_region_that_rocm_could_not_pin_for_every_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(_shared_memory, "rocm_limit", lambda: 3 << 19)
+    with pytest.raises(ValueError, match=r"cpu_bytes_to_use: every rank pins .* each of 2 ranks"):
+        Engine(tmp_path, tiered(tmp_path), [DENSE], "LBHNC", 2)
 
 
 @pytest.mark.parametrize("hosts", [[socket.gethostname()], [socket.gethostname(), "another"]], ids=["launcher", "far"])

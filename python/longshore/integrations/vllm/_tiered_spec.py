@@ -3,6 +3,7 @@
 from typing import Any
 
 from longshore import kv
+from longshore.integrations import _shared_memory
 from longshore.integrations.vllm import _tiers
 from longshore.integrations.vllm._blocks import Group
 from longshore.integrations.vllm._codes import coded_pieces
@@ -18,7 +19,13 @@ _TieringOffloadingSpec: Any = tiers.spec_base()
 class TieredSpec(LongshoreSpec, _TieringOffloadingSpec):  # type: ignore[misc]
     """Every rank's pool lies in the region that the tiers read and write."""
 
+    def _uses_shared_region(self) -> bool:
+        """Each rank pins the whole region either way, so a copy for each would spare nothing."""
+        return True
+
     def _count_chunks(self, budget: classes.Budget, blocks_per_chunk: int) -> tuple[int, int]:
+        if obstacle := _shared_memory.rocm_obstacle(budget.bytes, self.config.parallel.world_size):
+            raise ValueError(f"cpu_bytes_to_use: every rank pins the tiers' whole region, and {obstacle}")
         codec, layout = self._settings.codec, self.config.kv_cache_layout
         self._chunk = _tiers.Chunk(self._stages, budget.pools, codec, blocks_per_chunk, layout)
         self._model = tiers.rename_model(self, f"-{self._chunk.name}")
