@@ -147,7 +147,10 @@ class HostPool:
     def save(
         self, device_indices: Any, host_indices: Any, layers: Iterable[int] | None = None, stream: Any = None
     ) -> Transfer:
-        """Copies slots from the cache to the pool: of the numbered `layers`, or of all. It returns at once."""
+        """Copies slots from the cache to the pool: of the numbered `layers`, or of all.
+
+        It returns at once, unless it is a large save to a pool whose codec is `exact`.
+        """
         return self._pool.send(True, device_indices, host_indices, layers, stream)
 
     def load(

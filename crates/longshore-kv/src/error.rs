@@ -31,6 +31,10 @@ pub(crate) enum TransferError {
     BadIndex { list: ListName, position: usize, index: i64, slots: u64 },
     #[error("{list} holds {index}, but there are {slots} slots; that row was skipped")]
     SkippedRow { list: ListName, index: i64, slots: u64 },
+    #[error(
+        "the cache's rows changed while they were saved, and outgrew the pool's reserve; save all those slots again"
+    )]
+    RowsChanged,
     #[error("an earlier transfer failed: {0}")]
     Earlier(Box<Self>),
     #[error("layers holds {layer}, but the pool has {layers} layers")]
@@ -43,6 +47,7 @@ impl From<TransferError> for Error {
     fn from(error: TransferError) -> Self {
         use TransferError::*;
         match error {
+            Earlier(ref cause) if matches!(**cause, RowsChanged) => Self::Invalid(error.to_string()),
             NoSlots { .. } | BadIndex { .. } | SkippedRow { .. } | Earlier(_) => Self::OutOfRange(error.to_string()),
             NoSuchLayer { .. } | LayerNotMoved { .. } => Self::OutOfRange(error.to_string()),
             _ => Self::Invalid(error.to_string()),

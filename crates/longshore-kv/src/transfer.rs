@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use longshore_runtime::internal::check_not_forked;
@@ -46,12 +46,13 @@ pub struct Transfer {
     arrivals: Vec<(Range<usize>, Event)>,
     outcome: Arc<Outcome>,
     size: Size,
-    tally: Tally,
     carrier: Carrier,
 }
 
 struct Outcome {
-    end: Event,
+    tally: Tally,
+    /// The most overflow that it has room for, where its rows could have more.
+    ration: OnceLock<u64>,
     faults: Option<Buffer>,
     /// Each list's name, and how many slots it indexes.
     lists: Sides<(ListName, u64)>,
@@ -61,13 +62,23 @@ struct Outcome {
 impl Transfer {
     pub(crate) fn new(queued: Queued, size: Size, lists: Sides<(ListName, u64)>, watchlist: &Watchlist) -> Self {
         let Queued { start, arrivals, end, faults, overflow, carrier } = queued;
-        let tally = Tally { end: end.clone(), overflow };
-        let outcome = Arc::new(Outcome { end, faults, lists, reported: false.into() });
+        let (tally, ration) = (Tally { end, overflow }, OnceLock::new());
+        let outcome = Arc::new(Outcome { tally, ration, faults, lists, reported: false.into() });
         if outcome.faults.is_some() {
-            watchlist.is_used.store(true, Relaxed);
-            watchlist.outcomes.lock().push_back(outcome.clone());
+            watchlist.add(&outcome);
         }
-        Self { start, arrivals, outcome, size, tally, carrier }
+        Self { start, arrivals, outcome, size, carrier }
+    }
+
+    /// Makes it fail if its overflow comes to more than `ration`.
+    pub(crate) fn rationed(self, ration: Option<u64>, watchlist: &Watchlist) -> Self {
+        if let Some(ration) = ration {
+            self.outcome.ration.get_or_init(|| ration);
+            if matches!(self.outcome.tally.overflow, Overflow::Tallied(_)) {
+                watchlist.add(&self.outcome);
+            }
+        }
+        self
     }
 
     /// Gives its groups of layers the numbers that the caller knows them by.
@@ -77,7 +88,7 @@ impl Transfer {
     }
 
     pub(crate) fn tally(&self) -> Tally {
-        self.tally.clone()
+        self.outcome.tally.clone()
     }
 
     /// For one whose bad indices another transfer will report.
@@ -97,7 +108,7 @@ impl Transfer {
 
     /// Whether it has ended, or the error if it has failed. It does not wait.
     pub fn done(&self) -> Result<bool> {
-        if !self.outcome.end.is_complete()? {
+        if !self.outcome.tally.end.is_complete()? {
             return Ok(false);
         }
         self.synchronize().map(|()| true)
@@ -105,7 +116,7 @@ impl Transfer {
 
     /// Waits for it to end, and returns the error if it has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.outcome.end.synchronize_or_interrupt()?;
+        self.outcome.tally.end.synchronize_or_interrupt()?;
         self.outcome.reported.store(true, Relaxed);
         self.outcome.fault().map_or(Ok(()), |fault| Err(fault.into()))
     }
@@ -123,12 +134,12 @@ impl Transfer {
     /// The bytes that crossed the link for them, which only packing or a codec makes differ; or `None` if
     /// it has not ended.
     pub fn link_bytes(&self) -> Result<Option<u64>> {
-        Ok(self.tally.peek()?.map(|overflow| self.size.link + overflow))
+        Ok(self.outcome.tally.peek()?.map(|overflow| self.size.link + overflow))
     }
 
     /// Its time from its turn on the stream to its end, or `None` if it has not ended.
     pub fn elapsed(&self) -> Result<Option<Duration>> {
-        self.outcome.end.is_complete()?.then(|| self.outcome.end.elapsed_since(&self.start)).transpose()
+        self.outcome.tally.end.is_complete()?.then(|| self.outcome.tally.end.elapsed_since(&self.start)).transpose()
     }
 }
 
@@ -139,8 +150,13 @@ impl fmt::Debug for Transfer {
 }
 
 impl Outcome {
-    /// The bad index that the GPU has met so far. A forked child has none of the pinned memory, and sees none.
     fn fault(&self) -> Option<TransferError> {
+        let is_outgrown = |&ration: &u64| matches!(self.tally.peek(), Ok(Some(overflow)) if overflow > ration);
+        self.bad_index().or_else(|| self.ration.get().is_some_and(is_outgrown).then_some(TransferError::RowsChanged))
+    }
+
+    /// The bad index that the GPU has met so far. A forked child has none of the pinned memory, and sees none.
+    fn bad_index(&self) -> Option<TransferError> {
         let words = self.faults.as_ref().filter(|_| check_not_forked().is_ok())?.host_pointer()?.cast::<i64>();
         self.lists.zip(FAULT_WORDS).both().find_map(|((list, slots), word)| {
             // SAFETY: the buffer holds two aligned words of coherent memory, which the GPU writes whole.
@@ -168,6 +184,11 @@ pub(crate) struct Watchlist {
 }
 
 impl Watchlist {
+    fn add(&self, outcome: &Arc<Outcome>) {
+        self.is_used.store(true, Relaxed);
+        self.outcomes.lock().push_back(outcome.clone());
+    }
+
     /// The oldest failure among them that nobody has heard of.
     pub fn check(&self) -> Result<(), TransferError> {
         if !self.is_used.load(Relaxed) || check_not_forked().is_err() {
@@ -176,7 +197,7 @@ impl Watchlist {
         let mut outcomes = self.outcomes.lock();
         outcomes.retain(|outcome| !outcome.reported.load(Relaxed));
         // Asked first: only what had ended before its words were read is known to be sound.
-        let ended = outcomes.iter().take_while(|outcome| outcome.end.is_complete() != Ok(false)).count();
+        let ended = outcomes.iter().take_while(|outcome| outcome.tally.end.is_complete() != Ok(false)).count();
         for outcome in outcomes.iter() {
             if let Some(fault) = outcome.fault().filter(|_| !outcome.reported.swap(true, Relaxed)) {
                 return Err(TransferError::Earlier(fault.into()));

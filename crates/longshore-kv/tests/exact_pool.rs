@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -9,8 +10,9 @@ use std::process::Stdio;
 use common::{Memory, Shadowed, Shape, any_carrier, any_form, on_gpu, pick};
 use fastrand::Rng;
 use longshore_kv::{Carrier, Codec, HostPool, PoolOptions, RowLayout, Rows};
+use longshore_runtime::internal::interrupt;
 use longshore_runtime::{Device, Stream};
-use longshore_testing::{child, devices, gpu, is_child};
+use longshore_testing::{alone, child, devices, gpu, in_fork, is_child};
 
 fn exact(slots: usize) -> PoolOptions {
     PoolOptions::new(slots).codec(Codec::Exact)
@@ -336,6 +338,61 @@ fn what_ranks_have_put_in_a_shared_reserve_outlives_them() {
     assert!((0..RANKS).all(|rank| early.load(&slots(rank)) == values(rank, 20)));
     early.save(&values(0, 21), &slots(0));
     assert!((0..RANKS).all(|rank| early.load(&slots(rank)) == values(rank, if rank == 0 { 21 } else { 20 })));
+}
+
+#[test]
+fn users_that_fall_idle_after_large_saves_keep_little_from_the_others() {
+    let (options, random) = (exact(256).name(format!("exact idle {}", std::process::id())), &mut Rng::with_seed(7));
+    let users = Vec::from_iter((0..12).map(|_| OneBuffer::new(Device::cpu(), 256, 16, &options)));
+    for user in &users {
+        let values = random_bits(256 * 1024, random);
+        user.save(&values, &all(256));
+        assert!(users[0].load(&all(256)) == values);
+    }
+    assert!(users[0].pool.bytes() as f64 <= 1.7 * f64::from(256 * 2048), "{}", users[0].pool.bytes());
+}
+
+#[test]
+fn forked_children_that_never_close_a_shared_pool_keep_none_of_its_reserve() {
+    alone(&[], || {
+        let one = OneBuffer::new(Device::cpu(), 1, 16, &exact(512).name(format!("exact forks {}", std::process::id())));
+        let bytes = one.pool.bytes();
+        for seed in 0..20 {
+            let values = random_bits(1024, &mut Rng::with_seed(seed));
+            assert!(in_fork(|| one.save(&values, &[3]) > 1440) && one.load(&[3]) == values);
+        }
+        assert_eq!(one.pool.bytes(), bytes);
+    });
+}
+
+#[test]
+fn rows_that_change_under_a_measured_save_fail_it_and_cost_no_other_its_blocks() {
+    // Growth asks whether it is interrupted, and comes between measuring and saving.
+    thread_local!(static CHANGE: RefCell<Option<(Stream, Rows)>> = const { RefCell::new(None) });
+    fn change_the_rows() -> bool {
+        if let Some((stream, rows)) =
+            CHANGE.with_borrow_mut(|change| change.take_if(|(stream, _)| stream.is_idle().unwrap()))
+        {
+            stream.write(rows.buffer(), &random_bits(64 * 1024, &mut Rng::with_seed(9))).unwrap();
+        }
+        false
+    }
+    for device in devices() {
+        let (one, mut values) =
+            (OneBuffer::new(device, 64, 16, &exact(128)), random_bits(16 * 1024, &mut Rng::with_seed(8)));
+        values.resize(64 * 1024, 0);
+        one.stream.write(one.rows.buffer(), &values).unwrap();
+        CHANGE.set(Some((one.stream.clone(), one.rows.clone())));
+        let save = interrupt::listening(change_the_rows, || one.pool.save(&all(64), &all(64), &one.stream));
+        let error = save.and_then(|save| save.synchronize()).unwrap_err();
+        assert!(error.to_string().contains("rows changed"), "{device}: {error}");
+
+        let values = random_bits(64 * 1024, &mut Rng::with_seed(10));
+        for count in [1, 64] {
+            one.save(&values, &all(128)[64..64 + count]);
+            assert!(one.load(&all(128)[64..64 + count])[..count * 1024] == values[..count * 1024], "{device}");
+        }
+    }
 }
 
 #[test]

@@ -1,19 +1,27 @@
 //! A pool or a transfer that runs out of memory half way leaves nothing behind.
 
-use longshore_kv::{Carrier, HostPool, PoolOptions, Rows, copy_rows};
+use longshore_kv::{Carrier, Codec, HostPool, PoolOptions, Rows, copy_rows};
 use longshore_runtime::Stream;
-use longshore_testing::{alone, gpu, on_device};
+use longshore_testing::{alone, gpu, is_hip, on_device, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 #[test]
 fn each_allocation_fails_in_turn() {
     let (Some(rig), Some(gpu)) = (VirtualGpu::find(), gpu()) else { return };
+    if is_hip(gpu, 7) {
+        return skip("HIP 7.2 crashes when it runs out of memory for a stream");
+    }
     alone(&[], || {
         let stream = Stream::new(gpu).unwrap();
-        let layers = [1u8, 2].map(|fill| [Rows::dense(on_device(&stream, &[fill; 4096]), 1024).unwrap()]);
+        let layers =
+            [1u8, 2].map(|fill| [Rows::dense(on_device(&stream, &[fill; 4096]), 1024).unwrap().holding_bf16()]);
 
         let private = PoolOptions::new(4).piece_bytes(4096);
-        for options in [private.clone(), private.name(format!("out of memory {}", std::process::id()))] {
+        for options in [
+            private.clone(),
+            private.clone().codec(Codec::Exact),
+            private.name(format!("out of memory {}", std::process::id())),
+        ] {
             assert!(rig.fail_each_allocation(gpu, || HostPool::new(&layers, &options)) > 2);
         }
         let copy = || {

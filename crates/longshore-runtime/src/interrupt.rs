@@ -23,7 +23,7 @@ pub fn listening<T>(is_interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T
 }
 
 /// For long work, between its steps.
-pub(crate) fn check() -> Result<()> {
+pub fn check() -> Result<()> {
     match IS_INTERRUPTED.get() {
         Some(is_interrupted) if is_interrupted() => Err(Error::System("the call was interrupted".into())),
         _ => Ok(()),

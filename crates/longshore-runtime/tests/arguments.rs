@@ -5,10 +5,10 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use common::{Bytes, Checksum, checksums, is_hip_5, zeros};
+use common::{Bytes, Checksum, checksums, zeros};
 use longshore_runtime::ArgumentHint::{self, ForceGlobal, Heavy, Light};
 use longshore_runtime::{Device, Kernel, Launch, Source, Stream};
-use longshore_testing::{Graph, alone, compile_everywhere, gpu};
+use longshore_testing::{Graph, alone, compile_everywhere, gpu, is_hip};
 use longshore_virtual_gpu::VirtualGpu;
 
 const BY_SIZE: ArgumentHint = ArgumentHint::None;
@@ -145,7 +145,7 @@ fn a_graph_keeps_its_own_arguments() {
         let (kernel, hints) = (Checksum::<512>::new(gpu).unwrap(), [Light, Heavy, ForceGlobal]);
         let (stream, other) = (Stream::new(gpu).unwrap(), Stream::new(gpu).unwrap());
         let (out, beside) = (zeros(&stream, 3), zeros(&stream, 60));
-        if is_hip_5(gpu) {
+        if is_hip(gpu, 5) {
             let refused =
                 |hint| kernel.launch(&stream, hint, &out, 0).is_err_and(|why| why.to_string().contains("ROCm 6"));
             Graph::capture(&stream, || assert!(hints.into_iter().all(refused)));

@@ -4,9 +4,9 @@ mod common;
 
 use std::time::{Duration, Instant};
 
-use common::{is_hip_5, is_hip_7, zeros};
+use common::zeros;
 use longshore_runtime::{Buffer, Device, Error, Kernel, Launch, Sampler, SamplerOptions, Source, Stream};
-use longshore_testing::{Graph, alone, gpu};
+use longshore_testing::{Graph, alone, gpu, is_hip};
 
 /// A kernel that takes some hundredths of a second.
 struct Slow {
@@ -47,7 +47,7 @@ fn one_of_each(stream: &Stream) -> Vec<(&'static str, Box<dyn Send>)> {
     let gpu = stream.device();
     // HIP 7 refuses it during any capture, and leaves the capture whole.
     let managed = gpu.allocate_managed(8);
-    assert!(managed.as_ref().err().is_none_or(|error| is_hip_7(gpu) && error.to_string().contains("capturing")));
+    assert!(managed.as_ref().err().is_none_or(|error| is_hip(gpu, 7) && error.to_string().contains("capturing")));
     vec![
         ("device memory", Box::new(gpu.allocate(8).unwrap())),
         ("managed memory", Box::new(managed)),
@@ -115,12 +115,12 @@ fn a_capture_can_wait_only_for_what_has_ended() {
             (0..5).for_each(|_| slow.launch(&other));
             assert!(matches!(captured.wait(&other.record().unwrap()), Err(Error::Invalid(_))));
             captured.wait(&ended).unwrap();
-            if !is_hip_5(gpu) {
+            if !is_hip(gpu, 5) {
                 slow.launch(&captured);
             }
         });
         let count = || gpu.synchronize().and_then(|()| other.read::<u64>(&slow.word)).unwrap()[0];
-        if !is_hip_5(gpu) {
+        if !is_hip(gpu, 5) {
             let before = count();
             graph.replay(&captured);
             assert_eq!(count() - before, slow.rounds);

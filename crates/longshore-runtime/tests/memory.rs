@@ -1,13 +1,10 @@
 //! Buffers, copies and streams, on every device.
 
-mod common;
-
 use std::sync::Arc;
 
-use common::is_hip_5;
 use longshore_runtime::internal::{CopyBatch, CopyRange, Repeat, registered};
 use longshore_runtime::{Buffer, Device, Error, EventOptions, Stream};
-use longshore_testing::{all_gpus, alone, devices, gpu, on_device};
+use longshore_testing::{all_gpus, alone, devices, gpu, is_hip, on_device};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -126,7 +123,7 @@ fn a_buffer_that_is_dropped_outlives_the_work_queued_on_it() {
         gpu.synchronize().unwrap();
         assert_eq!(rig.live().device, before.device - 1);
         // HIP 5 keeps registrations of its own.
-        assert!(is_hip_5(gpu) || rig.live().registrations == before.registrations - 1);
+        assert!(is_hip(gpu, 5) || rig.live().registrations == before.registrations - 1);
         assert!(stream.read::<u8>(&out).unwrap() == [7; 4096]);
     });
 }

@@ -2,10 +2,10 @@
 
 mod common;
 
-use common::{Checksum, checksums, is_hip_5, is_hip_7, zeros};
+use common::{Checksum, checksums, zeros};
 use longshore_runtime::internal::{Shared, pieces, pinned_scratch, registered, scratch};
 use longshore_runtime::{ArgumentHint, Device, Error, Sampler, SamplerOptions, Stream};
-use longshore_testing::{alone, gpu, skip};
+use longshore_testing::{alone, gpu, is_hip, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 fn on_the_rig(test: impl FnOnce(VirtualGpu, Device)) {
@@ -30,7 +30,7 @@ fn memory_and_samplers() {
 #[test]
 fn managed_memory() {
     on_the_rig(|rig, gpu| {
-        if is_hip_5(gpu) {
+        if is_hip(gpu, 5) {
             return skip("HIP 5.2 keeps a range of its own after this failure, and does not say where");
         }
         assert!(rig.fail_each_allocation(gpu, || gpu.allocate_managed(1 << 16)) >= 1);
@@ -80,7 +80,7 @@ fn launches() {
 fn kernels_streams_and_events() {
     on_the_rig(|rig, gpu| {
         rig.fail_each_allocation(gpu, || Checksum::<512>::new(gpu));
-        if is_hip_7(gpu) {
+        if is_hip(gpu, 7) {
             return skip("HIP 7.2 crashes when it runs out of memory for a stream");
         }
         rig.fail_each_allocation(gpu, || Stream::new(gpu)?.record()?.synchronize());

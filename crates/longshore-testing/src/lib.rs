@@ -177,3 +177,8 @@ fn program(path: OsString) -> Command {
 pub fn is_child() -> bool {
     std::env::var_os("LONGSHORE_TEST_CHILD").is_some()
 }
+
+/// Whether `gpu` runs on this major version of HIP.
+pub fn is_hip(gpu: Device, major: u32) -> bool {
+    gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == major
+}

@@ -49,15 +49,25 @@ impl Gate {
     }
 
     /// Has `start` make the `call`, once the reserve has room for it.
-    pub fn admit(&self, call: &Call<'_>, start: impl FnOnce() -> Result<Transfer>) -> Result<Transfer> {
+    pub fn admit(
+        &self,
+        call: &Call<'_>,
+        watchlist: &Watchlist,
+        start: impl FnOnce() -> Result<Transfer>,
+    ) -> Result<Transfer> {
         let count = dispatch::check(&self.gauge.route, call)? as u64;
         let most = call.layers.iter().flat_map(|layers| &self.most_bytes[layers.clone()]).sum::<u64>();
-        let admission = self.reserve().admit(most.saturating_mul(count), || {
+        let mut admission = self.reserve().admit(most.saturating_mul(count), || {
             let call = Call { policy: self.gauge.policy, ..call.clone() };
             dispatch::start(&self.gauge.route, &call, &Watchlist::default())?.unheeded().tally().wait()
         })?;
-        let started = start();
+        let (started, ration) = (start(), admission.ration());
         admission.spend(started.as_ref().map(Transfer::tally));
-        started
+        let finished = admission.finish();
+        let transfer = started?.rationed(ration, watchlist);
+        if call.stream.device().is_cpu() {
+            transfer.synchronize()?;
+        }
+        finished.map(|()| transfer)
     }
 }

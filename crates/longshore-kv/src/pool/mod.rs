@@ -246,7 +246,7 @@ impl HostPool {
         let start = || dispatch::start(&ready.route, &call, &self.watchlist);
         let transfer = match &self.gate {
             Some(gate) if is_load => gate.reserve().catch_up().and_then(|()| start()),
-            Some(gate) => gate.admit(&call, start),
+            Some(gate) => gate.admit(&call, &self.watchlist, start),
             None => start(),
         };
         Ok(transfer?.renumbered(|parts| self.needs.completed_by(parts)))

@@ -193,7 +193,10 @@ impl PoolOptions {
     pub(super) fn memory(&self, device: Device, format: &Format, bytes: usize, room: usize) -> Result<(Buffer, Annex)> {
         let progress = |ready| self.progress.iter().for_each(|progress| progress(ready, bytes));
         let Some(name) = &self.name else {
-            let annex = |device, range: Range<usize>| registered(device, "reserve", range.len(), ONE_PIECE, &|_| ());
+            let annex = |device, range: Range<usize>| {
+                check_room_to_grow(range.len())?;
+                registered(device, "reserve", range.len(), ONE_PIECE, &|_| ())
+            };
             let memory = match &self.pages {
                 Some(pages) => pages.memory.clone(),
                 None => registered(device, "slots", bytes, self.piece_bytes, &progress)?,
@@ -205,11 +208,16 @@ impl PoolOptions {
         let shared = Shared::open(device, name, &format.to_string(), "slots", bytes, start - bytes + room)?;
         let memory = shared.pin(device, 0..bytes, self.piece_bytes, &progress)?;
         let annex = move |device, range: Range<usize>| {
-            check_fits("reserve", range.len())?;
+            check_room_to_grow(range.len())?;
             shared.pin(device, start + range.start..start + range.end, ONE_PIECE, &|_| ())
         };
         Ok((memory, Box::new(annex)))
     }
+}
+
+/// No argument is to blame if there is none.
+fn check_room_to_grow(bytes: usize) -> Result<()> {
+    check_fits("the pool's reserve cannot grow", bytes).map_err(|error| Error::OutOfMemory(error.to_string()))
 }
 
 impl fmt::Debug for PoolOptions {

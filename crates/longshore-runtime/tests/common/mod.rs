@@ -3,12 +3,8 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::{ArgumentHint, Buffer, Device, Kernel, Launch, Platform, Result, Source, Stream, Vendor};
+use longshore_runtime::{ArgumentHint, Buffer, Device, Kernel, Launch, Result, Source, Stream};
 use longshore_testing::on_device;
-
-pub fn is_hip_5(gpu: Device) -> bool {
-    gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == 5
-}
 
 /// Arguments of exactly `BYTES` bytes: where to leave a checksum, and then what to sum.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,8 +49,4 @@ pub fn zeros(stream: &Stream, words: usize) -> Buffer {
 
 pub fn checksums(stream: &Stream, out: &Buffer) -> Vec<u64> {
     stream.read::<u64>(out).unwrap().into_iter().map(|word| word / 4).collect()
-}
-
-pub fn is_hip_7(gpu: Device) -> bool {
-    gpu.properties().vendor == Some(Vendor::Amd) && Platform::get(Vendor::Amd).unwrap().version().major == 7
 }

@@ -18,8 +18,9 @@ struct Tile {
 struct Reach {
   const u64* extents;  // in host memory, as is the next
   const u32* free;     // the blocks that saves may take
-  u32* taken;          // how many they have
+  u32* taken;          // how many they have; and then how many this one has asked for, if it has a ration
   u64 pool;
+  u64 ration;  // the most that it may take; all ones if its worst case fits
   u32 extent_blocks, blocks, free_count;
   u32 only_counts;  // whether to find how many blocks a save would take, and write nothing
 };

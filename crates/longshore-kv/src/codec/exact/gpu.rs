@@ -69,7 +69,7 @@ mod tests {
         for (cell, is_staged) in [(Cell { tiles: 16 }, true), (Cell { tiles: 3 }, false)] {
             let (codes, extras, blocks) = (cell.code_bytes(), cell.extra_bytes(), cell.most_blocks());
             let twins = [
-                twin!(Reach: extents, free, taken, pool, extent_blocks, blocks, free_count, only_counts),
+                twin!(Reach: extents, free, taken, pool, ration, extent_blocks, blocks, free_count, only_counts),
                 format!(
                     "static_assert(CODE_BYTES == {codes} && 4 * EXTRA_WORDS == {extras} && MOST_BLOCKS == {blocks}, \"sizes differ\");"
                 ),

@@ -11,6 +11,7 @@ mod export;
 mod gpu;
 mod reserve;
 mod stock;
+mod turn;
 
 use std::sync::{Arc, OnceLock};
 

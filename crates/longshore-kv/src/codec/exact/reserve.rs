@@ -14,9 +14,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::{pieces, racy, vectors};
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
-use super::stock::Stock;
+use super::stock::{SPARSEST, Stock};
+use super::turn::Turn;
 use super::{BLOCK_BYTES, NAME_BYTES};
 use crate::describe::{Code, Format};
 
@@ -33,6 +34,9 @@ const OWNER_BYTES: usize = size_of::<u64>();
 const USERS: usize = 0;
 const GROWN: usize = 1;
 const CLAIMS: usize = 2;
+
+/// The ration of a save whose worst case fits.
+const UNRATIONED: u64 = u64::MAX;
 
 /// Gives a range of the reserve's bytes their memory, pinned for a device. They are zeros until someone writes them.
 pub(crate) type Annex = Box<dyn Fn(Device, Range<usize>) -> Result<Buffer> + Send + Sync>;
@@ -67,8 +71,9 @@ impl ReserveSize {
         let afforded = allowed.saturating_sub(pool_bytes as u128) / (BLOCK_BYTES + OWNER_BYTES + NAME_BYTES) as u128;
         let shelf_blocks = (afforded / SHELVES as u128).max(cells.div_ceil(CELLS_PER_BLOCK * SHELVES as u128));
         let extent_blocks = (shelf_blocks * SHELVES as u128).min(1 << 31);
-        // A save's blocks are taken while those that it replaces are still in use; and some always lie unused.
-        let most_extents = 5 * most_blocks / 2 / extent_blocks + 16;
+        // A save's blocks are taken while those that it replaces are still in use; some always lie unused; and idle
+        // users keep some.
+        let most_extents = 5 * most_blocks / 2 / extent_blocks + 2 * SPARSEST as u128;
         let most_extents = most_extents.min(u128::from(u32::MAX) / extent_blocks);
         Some(Self { extent_blocks: extent_blocks as usize, most_extents: most_extents as usize })
     }
@@ -106,6 +111,7 @@ pub(super) struct Reach {
     pub free: u64,
     pub taken: u64,
     pub pool: u64,
+    pub ration: u64,
     pub extent_blocks: u32,
     pub blocks: u32,
     pub free_count: u32,
@@ -116,18 +122,24 @@ pub(crate) struct Reserve {
     pub(super) size: ReserveSize,
     pub(super) device: Device,
     pub(super) is_shared: bool,
-    pub(super) stock: Mutex<Stock>,
+    pub(super) stock: Turn<Stock>,
     pool: Buffer,
     annex: Annex,
     ledger: Buffer,
     extents: RwLock<Vec<Buffer>>,
+    /// A driver refuses to register the same memory twice.
+    pinning: Turn<()>,
     /// The device's address of each.
     extent_table: Buffer,
     /// The numbers of the blocks that may be given out. Kernels take them from the front, and the CPU from the end.
     free: RwLock<Buffer>,
     free_count: AtomicU32,
-    /// On the device: how many its kernels have taken.
+    /// On the device: how many its kernels have taken, and how many the last rationed save has asked for.
     taken: Buffer,
+    /// For clearing those.
+    stream: Stream,
+    /// Of the save that is admitted now, in blocks.
+    ration: AtomicU64,
 }
 
 impl Reserve {
@@ -136,15 +148,18 @@ impl Reserve {
             size,
             device,
             is_shared,
-            stock: Mutex::default(),
+            stock: Turn::default(),
             pool,
             ledger: annex(Device::cpu(), size.ledger())?,
             annex,
             extents: RwLock::default(),
+            pinning: Turn::default(),
             extent_table: device.allocate_pinned(size.most_extents * size_of::<u64>())?,
             free: RwLock::new(device.allocate_pinned(size.extent_blocks * NAME_BYTES)?),
             free_count: 0.into(),
-            taken: device.allocate(size_of::<u32>())?,
+            taken: device.allocate(2 * size_of::<u32>())?,
+            stream: Stream::new(device)?,
+            ration: UNRATIONED.into(),
         };
         reserve.ledger()[USERS].fetch_add(1, Relaxed);
         reserve.catch_up().map(|()| reserve)
@@ -176,17 +191,16 @@ impl Reserve {
     }
 
     fn pin(&self, count: usize) -> Result<()> {
-        while let nth = self.extent_count()
-            && nth < count
-        {
-            // Not under the lock: loads go on meanwhile.
+        if self.extent_count() >= count {
+            return Ok(());
+        }
+        let _turn = self.pinning.take()?;
+        for nth in self.extent_count()..count {
             let extent = (self.annex)(self.device, self.size.extent(nth))?;
-            let (address, mut extents) = (extent.address_on(self.device)?, self.extents.write());
-            if extents.len() == nth {
-                // SAFETY: the table has room for the most extents, and no kernel reads past those that it was told of.
-                unsafe { racy::write(self.extent_table.address() + (nth * size_of::<u64>()) as u64, &address) };
-                extents.push(extent);
-            }
+            let address = extent.address_on(self.device)?;
+            // SAFETY: the table has room for the most extents, and no kernel reads past those that it was told of.
+            unsafe { racy::write(self.extent_table.address() + (nth * size_of::<u64>()) as u64, &address) };
+            self.extents.write().push(extent);
         }
         Ok(())
     }
@@ -252,8 +266,17 @@ impl Reserve {
         let count = unused.len().min(free.len() / NAME_BYTES);
         // SAFETY: both are that long, and on the host.
         unsafe { racy::copy(free.address(), unused.as_ptr() as u64, count * NAME_BYTES) };
-        Stream::new(self.device)?.write(&self.taken, &[0u32])?;
+        self.stream.write(&self.taken, &[0u32; 2])?;
         self.free_count.store(count as u32, Relaxed);
+        Ok(())
+    }
+
+    /// For the save that is about to start. If it has one, no other is under way.
+    pub(super) fn set_ration(&self, blocks: Option<usize>) -> Result<()> {
+        if blocks.is_some() {
+            self.stream.write(&self.taken.slice(size_of::<u32>(), size_of::<u32>())?, &[0u32])?;
+        }
+        self.ration.store(blocks.map_or(UNRATIONED, |blocks| blocks as u64), Relaxed);
         Ok(())
     }
 
@@ -279,7 +302,7 @@ impl Reserve {
         self.locate(name.wrapping_sub(1)).map_or([0; BLOCK_BYTES], |(block, _)| unsafe { racy::read(block) })
     }
 
-    /// Puts `bytes` in an offered block, and its name at `owner`. There is one, unless the rows changed while they were saved.
+    /// Puts `bytes` in an offered block, and its name at `owner`. There is one, unless the save outgrows its ration.
     ///
     /// # Safety
     /// `owner` is the host's address of a word in the pool.
@@ -305,6 +328,7 @@ impl Reserve {
             free: self.free.read().address_on(self.device)?,
             taken: self.taken.address(),
             pool: if by_host_addresses { first_piece.address } else { first_piece.device_address },
+            ration: self.ration.load(Relaxed),
             extent_blocks: self.size.extent_blocks as u32,
             blocks: (self.extent_count() * self.size.extent_blocks) as u32,
             free_count: self.offered() as u32,

@@ -100,8 +100,8 @@ LS_DEVICE Digits write_exponents(const u32 (&planes)[8], Writer& writer) {
 LS_DEVICE void write_blocks(const Reach& reserve, u32 blocks, u64 extras_in_pool, u32* stream) {
   const u32 nth = lane_in_cell();
   u32 number = ~0u;
-  if (nth < blocks) {
-    // The host has seen to it that there are enough, unless the rows changed while they were saved.
+  // Only rows that changed after they were measured outgrow a ration. The host sees that in the tally.
+  if (nth < blocks && (reserve.ration == ~u64(0) || atomicAdd(reserve.taken + 1, 1u) < reserve.ration)) {
     const u32 taken = atomicAdd(reserve.taken, 1u);
     if (taken < reserve.free_count) number = reserve.free[taken];
   }

@@ -1,6 +1,7 @@
 //! Admitting saves: each starts only once the reserve has blocks for it, since it cannot be taken back.
 //!
-//! A save whose worst case fits starts at once. Any other is measured first, and the reserve grows if even that is too much.
+//! A save whose worst case fits starts at once. Any other is measured first, and the reserve grows if even that is too
+//! much. It is then held to a *ration*, so rows that change under it cannot cost another save its blocks.
 
 use std::collections::VecDeque;
 use std::process;
@@ -15,6 +16,10 @@ use crate::codec::Tally;
 /// One in so many of the blocks that a sweep looks at should be unused, or sweeps would cost more than the saves do.
 const SLACK: usize = 8;
 
+/// Of a shared reserve, a pool keeps only shelves with one unused block in so many. So all its users together, even
+/// idle ones, keep about this many extents from each other at most.
+pub(super) const SPARSEST: usize = 2 * SLACK;
+
 /// One pool's claim on its reserve.
 pub(super) struct Stock {
     /// A forked child has a copy of all this, and must not take it for its own.
@@ -23,7 +28,7 @@ pub(super) struct Stock {
     shelves: Vec<usize>,
     /// Where the next sweep starts.
     next_shelf: usize,
-    /// What the last one offered, or `None` before the first.
+    /// What the last one offered, or `None` if nothing is on offer.
     swept: Option<usize>,
     /// The blocks that kernels have taken since, counting a save that has not ended as all that it was promised.
     taken: usize,
@@ -61,44 +66,56 @@ pub(crate) struct Admission<'a> {
     reserve: &'a Reserve,
     stock: MutexGuard<'a, Stock>,
     blocks: usize,
+    is_rationed: bool,
+    /// Whether it has claimed shelves that must go back to the reserve's other users as soon as it ends.
+    borrows: bool,
 }
 
 impl Reserve {
     /// For a save that may take `most` bytes of the reserve. `measure` waits, and finds how many it will.
     pub fn admit(&self, most: u64, measure: impl FnOnce() -> Result<u64>) -> Result<Admission<'_>> {
         let mut admission = self.ask_for(most)?;
-        if !admission.fits() && admission.stock.swept.is_none_or(|swept| admission.left() < swept / 2) {
+        if admission.runs_low() {
+            admission.await_saves()?;
+        }
+        if admission.runs_low() {
             admission.restock(0)?;
         }
         if admission.fits() {
-            return Ok(admission);
+            return self.set_ration(None).map(|()| admission);
         }
-        drop(admission);
+        admission.finish()?;
 
         let mut admission = self.ask_for(measure()?)?;
-        if !admission.fits() {
-            admission.stock.reckon(true)?;
-        }
+        admission.await_saves()?;
         if !admission.fits() {
             admission.restock(admission.blocks)?;
         }
-        Ok(admission)
+        // Half of what is spare forgives small changes, and the rest admits the next saves.
+        admission.blocks = admission.blocks.midpoint(admission.left());
+        admission.is_rationed = true;
+        self.set_ration(Some(admission.blocks)).map(|()| admission)
     }
 
     fn ask_for(&self, bytes: u64) -> Result<Admission<'_>> {
-        let mut stock = self.stock.lock();
+        let mut stock = self.stock.take()?;
         if self.is_shared && stock.claimant != process::id() {
             self.withdraw();
             *stock = Stock { maker: stock.maker, ..Stock::default() };
         }
         stock.reckon(false)?;
-        Ok(Admission { reserve: self, stock, blocks: bytes as usize / BLOCK_BYTES })
+        Ok(Admission { reserve: self, stock, blocks: bytes as usize / BLOCK_BYTES, is_rationed: false, borrows: false })
     }
 }
 
 impl Admission<'_> {
+    /// The bytes past which the save has failed, if its rows could need more.
+    pub fn ration(&self) -> Option<u64> {
+        self.is_rationed.then_some((self.blocks * BLOCK_BYTES) as u64)
+    }
+
     /// Notes what came of starting the save.
-    pub fn spend(mut self, started: Result<Tally, &Error>) {
+    pub fn spend(&mut self, started: Result<Tally, &Error>) {
         // The CPU has taken its blocks by now, and a call that is refused queues nothing.
         if self.reserve.device.is_cpu() || matches!(started, Err(Error::Invalid(_) | Error::OutOfRange(_))) {
             return;
@@ -110,6 +127,11 @@ impl Admission<'_> {
         }
     }
 
+    /// If it borrows shelves, this waits for the save: the process may never call again.
+    pub fn finish(mut self) -> Result<()> {
+        if self.borrows { self.give_up_shelves() } else { Ok(()) }
+    }
+
     fn left(&self) -> usize {
         self.reserve.offered().saturating_sub(self.stock.taken)
     }
@@ -118,41 +140,76 @@ impl Admission<'_> {
         self.blocks <= self.left()
     }
 
-    /// Waits for this pool's saves, and then finds it `needed` blocks, or its share of an extent if that is more and is there.
-    fn restock(&mut self, needed: usize) -> Result<()> {
-        let (reserve, stock) = (self.reserve, &mut *self.stock);
-        stock.reckon(true)?;
-        if stock.has_strays {
-            settle(reserve.device)?;
-        }
-        reserve.withdraw();
-        (stock.taken, stock.swept, stock.has_strays) = (0, None, false);
-        stock.shelves.drain(..).for_each(|shelf| reserve.release(shelf));
-        reserve.catch_up()?;
+    /// Whether a sweep may spare the save its measuring.
+    fn runs_low(&self) -> bool {
+        !self.fits() && self.stock.swept.is_none_or(|swept| self.left() < swept / 2)
+    }
 
-        let (mut unused, wanted) = (Vec::new(), needed.max(reserve.size.extent_blocks / reserve.users()));
-        let (mut known, first) = (reserve.shelves(), stock.next_shelf);
+    fn await_saves(&mut self) -> Result<()> {
+        self.stock.reckon(true)?;
+        if self.stock.has_strays {
+            settle(self.reserve.device)?;
+            self.stock.has_strays = false;
+        }
+        Ok(())
+    }
+
+    fn give_up_shelves(&mut self) -> Result<()> {
+        self.await_saves()?;
+        self.reserve.withdraw();
+        (self.stock.taken, self.stock.swept) = (0, None);
+        self.stock.shelves.drain(..).for_each(|shelf| self.reserve.release(shelf));
+        Ok(())
+    }
+
+    /// Finds this pool `needed` blocks, or its share of an extent if that is more and is there.
+    fn restock(&mut self, needed: usize) -> Result<()> {
+        self.give_up_shelves()?;
+        let reserve = self.reserve;
+        let mut share = reserve.size.extent_blocks / reserve.users();
+        // A forked child seldom closes its pool, so it keeps nothing.
+        let is_guest = reserve.is_shared && self.stock.maker != process::id();
+        if is_guest {
+            share = share.min(self.blocks);
+        }
+        self.borrows = is_guest || (reserve.is_shared && needed > share);
+        let offered = self.collect(needed, needed.max(share)).and_then(|unused| reserve.offer(&unused, needed));
+        if offered.is_err() {
+            return self.give_up_shelves().and(offered);
+        }
+        self.stock.swept = Some(reserve.offered());
+        Ok(())
+    }
+
+    /// Claims shelves, of new extents if need be, and returns their unused blocks.
+    fn collect(&mut self, needed: usize, wanted: usize) -> Result<Vec<u32>> {
+        let (reserve, stock) = (self.reserve, &mut *self.stock);
+        reserve.catch_up()?;
+        let (mut unused, mut swept, mut known, first) = (Vec::new(), 0, reserve.shelves(), stock.next_shelf);
         let mut shelves = Vec::from_iter((0..known).map(|nth| (first + nth) % known));
         loop {
             for shelf in shelves {
-                if unused.len() < wanted && reserve.claim(shelf) {
-                    stock.shelves.push(shelf);
-                    stock.next_shelf = shelf + 1;
-                    reserve.sweep(shelf, &mut unused)?;
+                let before = unused.len();
+                if before >= wanted || !reserve.claim(shelf) {
+                    continue;
+                }
+                stock.shelves.push(shelf);
+                (stock.next_shelf, swept) = (shelf + 1, swept + reserve.shelf_blocks());
+                reserve.sweep(shelf, &mut unused)?;
+                if reserve.is_shared && (unused.len() - before) * SPARSEST < reserve.shelf_blocks() {
+                    unused.truncate(before);
+                    stock.shelves.pop();
+                    reserve.release(shelf);
                 }
             }
-            let slack = stock.shelves.len() * reserve.shelf_blocks() / SLACK;
-            if unused.len() >= wanted || unused.len() >= needed.max(slack) {
-                break;
+            if unused.len() >= wanted || unused.len() >= needed.max(swept / SLACK) {
+                return Ok(unused);
             }
             match reserve.grow(known) {
-                Err(Error::OutOfMemory(_)) if unused.len() >= needed => break,
+                Err(Error::OutOfMemory(_)) if unused.len() >= needed => return Ok(unused),
                 grown => grown?,
             }
             shelves = Vec::from_iter(std::mem::replace(&mut known, reserve.shelves())..known);
         }
-        reserve.offer(&unused, needed)?;
-        stock.swept = Some(reserve.offered());
-        Ok(())
     }
 }

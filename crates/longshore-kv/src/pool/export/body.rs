@@ -83,9 +83,10 @@ impl<'a> Selection<'a> {
     pub fn import<'r>(&self, data: &[u8], admit: impl FnOnce(u64) -> Result<Option<Admission<'r>>>) -> Result<()> {
         let mut blocks = self.verified_blocks(data)?;
         let spans = (0..self.blocks()).map(|n| self.block(n)).zip(&blocks);
-        let _admitted = admit(spans.map(|((span, slots), block)| span.reserve_bytes(slots.len(), block) as u64).sum())?;
+        let admission = admit(spans.map(|((span, slots), block)| span.reserve_bytes(slots.len(), block) as u64).sum())?;
         // SAFETY: as vouched for, and each block has been checked.
         self.each_block(&mut blocks, |span, slots, block| unsafe { span.import(slots, block) })
+            .and(admission.map_or(Ok(()), Admission::finish))
     }
 
     /// All that can refuse `data`.
