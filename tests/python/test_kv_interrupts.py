@@ -18,10 +18,10 @@ from longshore import _native, kv
 
 def test_ctrl_c_is_raised_whatever_the_call_was_about_to_say():
     rows, bf16, one = np.zeros((4, 8)), np.zeros((4, 64), ml_dtypes.bfloat16), np.array([0])
-    pool, progress = _native.HostPool([rows], 4, kv._Choices(), lambda *_: None), lambda *_: None
+    pool, progress = _native.HostPool([rows], 4, kv._Choices(), None, lambda *_: None), lambda *_: None
     for function, *arguments in [
-        (_native.HostPool, [bf16], 4, kv._Choices(packed=True), progress),
-        (_native.HostPool, [rows], 4, kv._Choices(name=f"interrupted {os.getpid()}"), progress),
+        (_native.HostPool, [bf16], 4, kv._Choices(packed=True), None, progress),
+        (_native.HostPool, [rows], 4, kv._Choices(name=f"interrupted {os.getpid()}"), None, progress),
         *[
             (_native.copy_rows, rows, one, src, one, None, None)
             for src in (bf16, torch.zeros(4, 8), None, rows.astype(object), torch.zeros(4, 8).to_sparse())
@@ -64,7 +64,8 @@ def test_ctrl_c_stops_the_pinning():
         import _thread, numpy
         from longshore import _native, kv
         try:
-            _native.HostPool([numpy.zeros((1, 1 << 17))], 2048, kv._Choices(), lambda *_: _thread.interrupt_main())
+            rows = numpy.zeros((1, 1 << 17))
+            _native.HostPool([rows], 2048, kv._Choices(), None, lambda *_: _thread.interrupt_main())
         except KeyboardInterrupt:
             print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)
     """
