@@ -1,6 +1,7 @@
 """Ctrl-C at chosen moments, with the real torch or with the virtual GPU's."""
 
 import _thread
+import signal
 import threading
 from functools import partial
 from operator import methodcaller
@@ -19,6 +20,7 @@ def after_ctrl_c(function, *arguments):
 
 
 def interrupt(wait):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background jobs start with it ignored.
     threading.Timer(0.1, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         wait()
