@@ -31,6 +31,11 @@ LS_DEVICE Batch batch_at(const Task& task, u32 first) {
   return batch;
 }
 
+// Loads that share a register would wait for each other.
+template <typename T> __device__ T whole_register(T);
+__device__ u32 whole_register(u8);
+__device__ u32 whole_register(u16);
+
 // Copies one column of a strand, for the indices from `first`.
 LS_DEVICE void copy_column(const Task& task, const Strand& strand, u64 column, u32 first) {
   const Place dst = strand.dst, src = strand.src;
@@ -40,7 +45,7 @@ LS_DEVICE void copy_column(const Task& task, const Strand& strand, u64 column, u
     const Batch batch = batch_at(task, first);
     if (!batch.any_valid) continue;
 
-    UNIT values[DEPTH];
+    decltype(whole_register(UNIT())) values[DEPTH];
     const auto from = ls::ahead<DEPTH>([&](u32 k) {
       return on_device<UNIT>(task, in_slot(src, src_column, batch.src[k]));
     });
@@ -53,7 +58,7 @@ LS_DEVICE void copy_column(const Task& task, const Strand& strand, u64 column, u
     });
 #pragma unroll
     for (u32 k = 0; k < DEPTH; ++k) {
-      if (batch.valid[k]) ls::store_once(to(k), values[k]);
+      if (batch.valid[k]) ls::store_once(to(k), UNIT(values[k]));
     }
   }
 }
