@@ -1,7 +1,7 @@
 //! `longshore check`.
 
 use longshore::kv::Codec;
-use longshore_testing::{all_gpus, gpu, longshore_command};
+use longshore_testing::{all_gpus, gpu, is_hip, longshore_command};
 use longshore_virtual_gpu::VirtualGpu;
 use serde_json::Value;
 
@@ -15,8 +15,10 @@ fn check(words: &[&str], variables: &[(&str, &str)]) -> (i32, String, String) {
 
 #[test]
 fn a_sound_gpu_passes_with_every_code_by_both_carriers() {
-    let Some(_) = gpu() else { return };
-    let (status, out, error) = check(&["--json"], &[("VGPU_SVM", "1")]);
+    let Some(gpu) = gpu() else { return };
+    // HIP 5.2 aborts as it unregisters memory that has kept its address.
+    let svm = if is_hip(gpu, 5) { "0" } else { "1" };
+    let (status, out, error) = check(&["--json"], &[("VGPU_SVM", svm)]);
     assert_eq!(status, 0, "{out}{error}");
     let report: Value = serde_json::from_str(&out).unwrap();
     let checks = report["checks"].as_array().unwrap();
