@@ -16,7 +16,7 @@ fn check(words: &[&str], variables: &[(&str, &str)]) -> (i32, String, String) {
 #[test]
 fn a_sound_gpu_passes_with_every_code_by_both_carriers() {
     let Some(gpu) = gpu() else { return };
-    // HIP 5.2 aborts as it unregisters memory that has kept its address.
+    // HIP 5.2 aborts on memory that is registered through SVM.
     let svm = if is_hip(gpu, 5) { "0" } else { "1" };
     let (status, out, error) = check(&["--json"], &[("VGPU_SVM", svm)]);
     assert_eq!(status, 0, "{out}{error}");

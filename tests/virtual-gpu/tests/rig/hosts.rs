@@ -4,7 +4,7 @@ use longshore_runtime::internal::{pieces, registered};
 use longshore_runtime::{
     Buffer, Coherence, Device, Error, Kernel, Launch, MemoryKind, Platform, Source, Stream, Vendor,
 };
-use longshore_testing::{alone, child, is_child, skip};
+use longshore_testing::{alone, child, is_child, is_hip, skip};
 use longshore_virtual_gpu::VirtualGpu;
 
 use crate::{amd, log};
@@ -31,6 +31,9 @@ fn assert_serves(host: &Buffer) {
 #[test]
 fn where_hsa_knows_no_registration_its_end_is_still_found() {
     on_a_host(&[("VGPU_SVM", "1")], |_| {
+        if is_hip(amd(0), 5) {
+            return skip("HIP 5.2 aborts on memory that is registered through SVM");
+        }
         let theirs = registered(amd(0), "len", 3 << 16, 1 << 16, &|_| ()).unwrap();
         // SAFETY: the clone keeps the memory.
         let ours = unsafe { Buffer::from_raw(amd(0), theirs.address() + 100, 5 << 15, theirs.clone()) }.unwrap();
@@ -62,6 +65,9 @@ fn each_process_pays_for_all_of_shared_memory_and_one_that_cannot_is_told_why() 
 #[test]
 fn where_registration_is_refused_the_driver_allocates() {
     on_a_host(&[("VGPU_REGISTRATION_LIMIT", "0")], |_| {
+        if is_hip(amd(0), 5) {
+            return skip("HIP 5.2 cannot make a stream on such a host");
+        }
         assert_serves(&amd(0).allocate_registered(MIB + 1).unwrap());
         assert!(amd(0).open_shared(&format!("refused {}", std::process::id()), MIB, "").is_err());
     });
