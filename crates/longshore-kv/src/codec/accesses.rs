@@ -28,7 +28,7 @@ pub(super) fn meant(kernel: &str, variant: Variant) -> Option<Accesses> {
             ([vec![16; 4]].into_iter().chain(kept).collect(), EXACT_RECORD.to_vec())
         }
         // A block of the reserve comes after the record that names it.
-        ("expand_rows", _) => (vec![EXACT_RECORD.to_vec(), vec![16; 4]], vec![16]),
+        ("expand_rows", _) => (vec![EXACT_RECORD.to_vec(), vec![16; 2]], vec![16]),
         _ => return None,
     };
     Some(Accesses { batches, stores })

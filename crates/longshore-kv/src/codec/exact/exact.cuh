@@ -16,8 +16,8 @@ struct Tile {
 // The reserve, where a stream goes on when it outgrows its extras. An extent is some blocks, and then for
 // each the place in the pool of the word that names it.
 struct Reach {
-  const u64* extents;  // in host memory, as is the next
-  const u32* free;     // the blocks that saves may take
+  const u64* extents;  // their addresses
+  const u32* free;     // in host memory: the blocks that saves may take
   u32* taken;          // how many they have; and then how many this one has asked for, if it has a ration
   u64 pool;
   u64 ration;  // the most that it may take; all ones if its worst case fits
@@ -212,9 +212,6 @@ LS_DEVICE Share load_record(const Args& args, const Record& record, u32 (&extras
 
 LS_DEVICE u32 naming_word(u32 nth_block) { return EXTRA_WORDS - 1 - nth_block; }
 
-// Where in the stream the nth of a cell's blocks belongs.
-LS_DEVICE u32 first_word_of(u32 nth_block, u32 blocks) { return EXTRA_WORDS - blocks + nth_block * BLOCK_WORDS; }
-
 struct Block {
   Bytes16* bytes;
   u64* owner;
@@ -225,6 +222,23 @@ LS_DEVICE Block block_at(const Reach& reserve, u32 number) {
   const u64 within = number % reserve.extent_blocks;
   return {extent + within * (BLOCK_WORDS / 4),
           reinterpret_cast<u64*>(extent + u64(reserve.extent_blocks) * (BLOCK_WORDS / 4)) + within};
+}
+
+// Each access to a block crosses the link, whose cost is by the request. So neighbouring lanes take its
+// quarters, which makes them one request, and two turns cover all of a cell's blocks.
+static_assert(4 * MOST_BLOCKS <= 2 * CELL_LANES, "a lane has more than two quarters");
+
+struct Quarter {
+  Bytes16* bytes;  // null if there is none
+  u32 first_word;  // in the stream
+};
+
+// A lane's quarter in one `turn`. The cell's nth lane gives the `number` of its nth block.
+LS_DEVICE Quarter quarter_of(const Reach& reserve, u32 blocks, u32 number, u32 turn) {
+  const u32 nth = turn * CELL_LANES + lane_in_cell();
+  number = from_cell(number, nth / 4);
+  const bool exists = nth < 4 * blocks && number < reserve.blocks;
+  return {exists ? block_at(reserve, number).bytes + nth % 4 : nullptr, EXTRA_WORDS - blocks + 4 * nth};
 }
 
 // Tells the host of the reserve's blocks that these threads have moved. All of them must call it.

@@ -58,7 +58,7 @@ LS_DEVICE void read_exponents(const u32* stream, Digits last, u32 (&planes)[8]) 
   reader.outliers(~wide & last.low & last.high, planes);
 }
 
-// Brings a cell's blocks into its stream, a lane for each. Returns whether this lane had one.
+// Brings a cell's blocks into its stream. Returns true in as many of its lanes as it has blocks.
 LS_DEVICE bool read_blocks(const Reach& reserve, const Job& job, u32* stream) {
   const bool is_marked = job.valid && lane_in_cell() % 2 == 0 && header_of(stream, lane_in_cell() / 2) & HAS_BLOCK;
   const u64 marked = ls::ballot(is_marked);
@@ -66,16 +66,21 @@ LS_DEVICE bool read_blocks(const Reach& reserve, const Job& job, u32* stream) {
   const u32 in_cell = u32(marked >> (ls::lane() - lane_in_cell())) & u32((u64(1) << CELL_LANES) - 1);
   const u32 blocks = smaller(__popc(in_cell), MOST_BLOCKS), nth = lane_in_cell();
   const u32 number = nth < blocks ? stream[naming_word(nth)] - 1 : ~0u;
-  ls::sync_wave();
-  if (number < reserve.blocks) {
-    const Bytes16* const bytes = block_at(reserve, number).bytes;
-    const Bytes16 loaded[4] = {ls::load_once(bytes), ls::load_once(bytes + 1), ls::load_once(bytes + 2),
-                               ls::load_once(bytes + 3)};
-    ls::await_loads();
-    u32 words[BLOCK_WORDS];
-    memcpy(words, loaded, sizeof words);
+  const Quarter quarters[2] = {quarter_of(reserve, blocks, number, 0), quarter_of(reserve, blocks, number, 1)};
+  Bytes16 loaded[2];
+  ls::await_loads();
 #pragma unroll
-    for (u32 n = 0; n < BLOCK_WORDS; ++n) stream[smaller(first_word_of(nth, blocks) + n, LONGEST_STREAM)] = words[n];
+  for (u32 turn = 0; turn < 2; ++turn)
+    if (quarters[turn].bytes) loaded[turn] = ls::load_once(quarters[turn].bytes);
+  ls::await_loads();
+  ls::sync_wave();
+#pragma unroll
+  for (u32 turn = 0; turn < 2; ++turn) {
+    if (!quarters[turn].bytes) continue;
+    u32 words[4];
+    memcpy(words, &loaded[turn], sizeof words);
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) stream[smaller(quarters[turn].first_word + n, LONGEST_STREAM)] = words[n];
   }
   ls::sync_wave();
   return nth < blocks;

@@ -129,14 +129,14 @@ pub(crate) struct Reserve {
     extents: RwLock<Vec<Buffer>>,
     /// A driver refuses to register the same memory twice.
     pinning: Turn<()>,
-    /// The device's address of each.
+    /// The device's address of each. It lies on the device, or each block would cost two trips over the link.
     extent_table: Buffer,
     /// The numbers of the blocks that may be given out. Kernels take them from the front, and the CPU from the end.
     free: RwLock<Buffer>,
     free_count: AtomicU32,
     /// On the device: how many its kernels have taken, and how many the last rationed save has asked for.
     taken: Buffer,
-    /// For clearing those.
+    /// For writing to the device.
     stream: Stream,
     /// Of the save that is admitted now, in blocks.
     ration: AtomicU64,
@@ -154,7 +154,7 @@ impl Reserve {
             annex,
             extents: RwLock::default(),
             pinning: Turn::default(),
-            extent_table: device.allocate_pinned(size.most_extents * size_of::<u64>())?,
+            extent_table: device.allocate(size.most_extents * size_of::<u64>())?,
             free: RwLock::new(device.allocate_pinned(size.extent_blocks * NAME_BYTES)?),
             free_count: 0.into(),
             taken: device.allocate(2 * size_of::<u32>())?,
@@ -197,9 +197,8 @@ impl Reserve {
         let _turn = self.pinning.take()?;
         for nth in self.extent_count()..count {
             let extent = (self.annex)(self.device, self.size.extent(nth))?;
-            let address = extent.address_on(self.device)?;
-            // SAFETY: the table has room for the most extents, and no kernel reads past those that it was told of.
-            unsafe { racy::write(self.extent_table.address() + (nth * size_of::<u64>()) as u64, &address) };
+            let entry = self.extent_table.slice(nth * size_of::<u64>(), size_of::<u64>())?;
+            self.stream.write(&entry, &[extent.address_on(self.device)?])?;
             self.extents.write().push(extent);
         }
         Ok(())
@@ -245,12 +244,13 @@ impl Reserve {
         // SAFETY: a shelf's owners follow each other.
         unsafe { racy::copy(owners.as_mut_ptr() as u64, address, size_of_val(&owners[..])) };
         // No name lies at the pool's very start, so 0 is no owner.
-        let places = 1..=(self.pool.len() - NAME_BYTES) as u64;
+        let (pool, places) = (self.pool.address(), 1..=(self.pool.len() - NAME_BYTES) as u64);
         // SAFETY: the word lies in the pool.
-        let names = |owner: u64, number: u32| unsafe { racy::read::<u32>(self.pool.address() + owner) } == number + 1;
-        vectors::reserve(unused, owners.len())?;
-        let blocks = owners.into_iter().zip(first as u32..);
-        unused.extend(blocks.filter(|&(owner, n)| !(places.contains(&owner) && names(owner, n))).map(|(_, n)| n));
+        let name_at = |owner: u64| if places.contains(&owner) { unsafe { racy::read::<u32>(pool + owner) } } else { 0 };
+        // Each read misses the caches. They overlap only while no branch depends on one.
+        let names = vectors::collect(owners.into_iter().map(name_at))?;
+        vectors::reserve(unused, names.len())?;
+        unused.extend((first as u32..).zip(names).filter(|&(n, name)| name != n + 1).map(|(n, _)| n));
         Ok(())
     }
 
@@ -324,7 +324,7 @@ impl Reserve {
     pub(super) fn reach(&self, by_host_addresses: bool, only_counts: bool) -> Result<Reach> {
         let first_piece = pieces(&self.pool, self.device)?[0];
         Ok(Reach {
-            extents: self.extent_table.address_on(self.device)?,
+            extents: self.extent_table.address(),
             free: self.free.read().address_on(self.device)?,
             taken: self.taken.address(),
             pool: if by_host_addresses { first_piece.address } else { first_piece.device_address },

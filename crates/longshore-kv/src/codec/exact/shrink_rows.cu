@@ -96,7 +96,7 @@ LS_DEVICE Digits write_exponents(const u32 (&planes)[8], Writer& writer) {
   return digits(0);
 }
 
-// Moves the end of a cell's stream to blocks, a lane for each, and leaves their names and marks in it.
+// Moves the end of a cell's stream to blocks, and leaves their names and marks in it.
 LS_DEVICE void write_blocks(const Reach& reserve, u32 blocks, u64 extras_in_pool, u32* stream) {
   const u32 nth = lane_in_cell();
   u32 number = ~0u;
@@ -105,18 +105,18 @@ LS_DEVICE void write_blocks(const Reach& reserve, u32 blocks, u64 extras_in_pool
     const u32 taken = atomicAdd(reserve.taken, 1u);
     if (taken < reserve.free_count) number = reserve.free[taken];
   }
-  if (number < reserve.blocks) {
-    const Block block = block_at(reserve, number);
+  if (number < reserve.blocks)
+    ls::store_once(block_at(reserve, number).owner, extras_in_pool + naming_word(nth) * sizeof(u32) - reserve.pool);
 #pragma unroll
-    for (u32 quarter = 0; quarter < 4; ++quarter) {
-      u32 words[4];
+  for (u32 turn = 0; turn < 2; ++turn) {
+    const Quarter quarter = quarter_of(reserve, blocks, number, turn);
+    if (!quarter.bytes) continue;
+    u32 words[4];
 #pragma unroll
-      for (u32 n = 0; n < 4; ++n) words[n] = stream[smaller(first_word_of(nth, blocks) + 4 * quarter + n, LONGEST_STREAM)];
-      Bytes16 bytes;
-      memcpy(&bytes, words, sizeof bytes);
-      ls::store_once(block.bytes + quarter, bytes);
-    }
-    ls::store_once(block.owner, extras_in_pool + naming_word(nth) * sizeof(u32) - reserve.pool);
+    for (u32 n = 0; n < 4; ++n) words[n] = stream[smaller(quarter.first_word + n, LONGEST_STREAM)];
+    Bytes16 bytes;
+    memcpy(&bytes, words, sizeof bytes);
+    ls::store_once(quarter.bytes, bytes);
   }
   ls::sync_wave();
   if (nth < blocks) {
