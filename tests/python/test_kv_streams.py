@@ -107,7 +107,7 @@ def test_a_small_copy_does_not_queue_behind_long_transfers(is_load, carrier):
 
 def test_a_load_waits_neither_for_a_save_nor_for_another_streams_load():
     cache, slots = random_cache(8, 4096, 4096), torch.arange(4096)
-    pool, held_up = kv.HostPool(cache, slots=4096), torch.cuda.Stream()
+    pool, held_up = kv.HostPool(cache, slots=4096, page_slots=64, layout="page_major"), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(held_up):
         stall()
