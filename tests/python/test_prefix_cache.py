@@ -293,3 +293,14 @@ def test_the_chat_example_hits_and_has_the_logits_of_an_unbroken_run():
     hits, prompts = zip(*(map(int, turn) for turn in re.findall(r"(\d+) of (\d+) tokens", done.stdout)), strict=True)
     assert hits[0] == 0 and hits[1] >= prompts[0] and hits[2] >= prompts[1]
     assert "equal those of an unbroken run" in done.stdout
+
+
+def test_an_earlier_transformers_is_refused_by_name():
+    script = """
+import importlib.metadata, transformers
+importlib.metadata.version = lambda name: "5.17.0"
+import longshore.integrations.transformers
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError: transformers>=5.27 is required" in done.stderr
+    assert "found transformers==5.17.0" in done.stderr

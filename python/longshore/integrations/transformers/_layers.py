@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from transformers import cache_utils
+from transformers.utils.versions import require_version
+
+require_version("transformers>=5.27", "Longshore's PrefixCache knows no earlier release's caches.")
 
 NO_WINDOW = 1 << 62
 
