@@ -29,6 +29,8 @@ struct StagingBuffer {
 pub(crate) struct CopyEngine {
     /// The next to be used comes first.
     streams: [Stream; 2],
+    /// It never waits for other work.
+    ahead: Stream,
     memory: Buffer,
     buffers: [StagingBuffer; STAGING_BUFFERS],
     /// The buffers of the chunk that is being queued.
@@ -83,8 +85,8 @@ impl CopyEngine {
 
     fn new(device: Device) -> Result<Self> {
         let memory = allocate_without_waiting(device, STAGING_BUFFERS * BURST_BYTES as usize)?;
-        let streams = [Stream::new(device)?, Stream::new(device)?];
-        Ok(Self { streams, memory, buffers: Default::default(), taken: 0..0, last_copy: None, user: None })
+        let (streams, ahead) = ([Stream::new(device)?, Stream::new(device)?], Stream::new(device)?);
+        Ok(Self { streams, ahead, memory, buffers: Default::default(), taken: 0..0, last_copy: None, user: None })
     }
 
     /// Whether no earlier transfer is using it.
@@ -122,6 +124,11 @@ impl CopyEngine {
         Ok(())
     }
 
+    /// For what a transfer can do before the caller's stream has reached it.
+    pub(super) fn ahead(&self) -> &Stream {
+        &self.ahead
+    }
+
     pub(super) fn next_stream(&mut self) -> Stream {
         self.streams.swap(0, 1);
         self.streams[0].clone()
@@ -143,6 +150,6 @@ impl CopyEngine {
 
     /// After an error no event can be trusted to cover what was queued, so the next user must find all at rest.
     pub(super) fn recover(&self, stream: &Stream) -> Result<()> {
-        self.streams.iter().chain([stream]).map(Stream::synchronize).fold(Ok(()), Result::and)
+        self.streams.iter().chain([&self.ahead, stream]).map(Stream::synchronize).fold(Ok(()), Result::and)
     }
 }

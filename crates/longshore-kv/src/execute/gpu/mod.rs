@@ -147,10 +147,11 @@ impl Job<'_> {
         let staging = chunk.layout.map(|_| self.engine().staging()).transpose()?;
         let direction = route.geometry.direction;
         let grid = policy.link_grid(direction);
+        let ahead = self.engine.as_deref().filter(|_| direction == Direction::Outward).map(CopyEngine::ahead);
         let tables = match &mut self.tables {
             Some(tables) => tables,
             // SAFETY: what it adds to `held` is kept alive.
-            none => none.insert(unsafe { Tables::send(route, plan, indices, grid, stream, &mut self.held) }?),
+            none => none.insert(unsafe { Tables::send(route, plan, indices, grid, stream, ahead, &mut self.held) }?),
         };
         let skip = |list: IndexList| IndexList {
             first: list.first.wrapping_add_signed(list.stride * chunk.positions.start as i64),

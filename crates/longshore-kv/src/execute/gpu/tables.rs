@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::{CopyRange, copy_range, pinned_scratch, scratch, upload, vectors};
 use longshore_runtime::{Buffer, MemoryKind, Result, Stream};
 
+use super::engine::released;
 use super::reorder::reorder;
 use crate::codec::IndexList;
 use crate::describe::{Code, Direction, Resolved, Sides, Spacing};
@@ -46,14 +47,17 @@ impl Parcel {
 }
 
 impl Tables {
+    /// A save mostly waits for the model's step, and they can come on the stream `ahead` meanwhile.
+    ///
     /// # Safety
-    /// What this adds to `held` stays alive until the stream has passed the transfer, even if it fails.
+    /// What this adds to `held` stays alive until both streams have passed the transfer, even if it fails.
     pub unsafe fn send(
         route: &Route,
         plan: &Plan,
         indices: &Sides<Resolved>,
         grid: Grid,
         stream: &Stream,
+        ahead: Option<&Stream>,
         held: &mut Vec<Buffer>,
     ) -> Result<Self> {
         let mut parcel = Parcel::default();
@@ -71,9 +75,10 @@ impl Tables {
         let mut start = 0;
         if !parcel.0.is_empty() {
             // SAFETY: both copies are held.
-            let (on_gpu, pinned) = unsafe { upload(stream, &parcel.0) }?;
+            let (on_gpu, pinned) = unsafe { upload(ahead.unwrap_or(stream), &parcel.0) }?;
             start = on_gpu.address();
             held.extend([on_gpu, pinned]);
+            ahead.map_or(Ok(()), |ahead| stream.wait(&ahead.record_with(released())?))?;
         }
         let faults = is_unchecked.then(|| fault_words(stream, held)).transpose()?;
         let first_word = faults.as_ref().map_or(Ok(0), |words| words.address_on(route.device))?;
