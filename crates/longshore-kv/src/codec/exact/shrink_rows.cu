@@ -5,7 +5,7 @@
 constexpr u32 FEWEST_ZEROS = 4;  // that pay for a rank of their own
 
 struct Writer {
-  u32* stream;  // zeroed; null for a lane with no row
+  u32* stream;  // zeroed; null for a lane with no row, and where only the length is wanted
   u32 position;  // in bits; the same for all of a cell's lanes
 
   __device__ void put(u32 bit, u32 bits) const {
@@ -18,7 +18,7 @@ struct Writer {
   __device__ void level(u32 mask, Digits digits) {
     const Sums counts = sum_in_cell(__popc(mask));
     u32 low = 0, high = 0;
-    for (u32 next = 1; mask; mask &= mask - 1, next <<= 1) {
+    for (u32 next = 1; stream && mask; mask &= mask - 1, next <<= 1) {
       if (digits.low & mask & -mask) low |= next;
       if (digits.high & mask & -mask) high |= next;
     }
@@ -29,7 +29,7 @@ struct Writer {
 
   __device__ void outliers(u32 mask, const u32 (&planes)[8]) {
     const Sums counts = sum_in_cell(__popc(mask));
-    for (u32 bit = position + 8 * counts.before; mask; mask &= mask - 1, bit += 8) {
+    for (u32 bit = position + 8 * counts.before; stream && mask; mask &= mask - 1, bit += 8) {
       u32 exponent = 0;
 #pragma unroll
       for (u32 n = 0; n < 8; ++n) exponent |= planes[n] & mask & -mask ? 1 << n : 0;
@@ -138,13 +138,14 @@ LS_KERNEL(shrink_rows, Args, 1024) {
     const Bytes16 groups[4] = {ls::load_once(group(0)), ls::load_once(group(1)), ls::load_once(group(2)),
                                ls::load_once(group(3))};
     ls::await_loads();
+    const bool writes = job.valid && !args.reserve.only_counts;
     ls::sync_wave();
-    for (u32 word = lane_in_cell(); job.valid && word <= LONGEST_STREAM; word += CELL_LANES) stream[word] = 0;
+    for (u32 word = lane_in_cell(); writes && word <= LONGEST_STREAM; word += CELL_LANES) stream[word] = 0;
     ls::sync_wave();
 
     u32 mantissas[8], planes[8];
     split(groups, mantissas, planes);
-    Writer writer = {job.valid ? stream : nullptr, 8 * CELL_TILES};
+    Writer writer = {writes ? stream : nullptr, 8 * CELL_TILES};
     const Digits first = write_exponents(planes, writer);
     ls::sync_wave();
 

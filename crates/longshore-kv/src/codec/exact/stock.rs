@@ -142,7 +142,8 @@ impl Admission<'_> {
 
     /// Whether a sweep may spare the save its measuring.
     fn runs_low(&self) -> bool {
-        !self.fits() && self.stock.swept.is_none_or(|swept| self.left() < swept / 2)
+        let could_fit = self.blocks <= self.reserve.size.extent_blocks;
+        !self.fits() && self.stock.swept.is_none_or(|swept| could_fit && self.left() < swept / 2)
     }
 
     fn await_saves(&mut self) -> Result<()> {
