@@ -11,6 +11,7 @@ use crate::settings::settings;
 use crate::{Error, Result, Vendor, fork, platform};
 
 const PRELUDE: &str = include_str!("../../kernels/prelude.cuh");
+const NUMBERS: &str = include_str!("../../kernels/numbers.cuh");
 const SAMPLERS: &str = include_str!("../../kernels/sampler.cuh");
 
 /// One kernel in the C++ that CUDA and HIP share. Longshore's prelude comes before it.
@@ -75,9 +76,13 @@ impl Source {
             let headers = self.headers.iter().map(|(name, text)| Ok((c_text(name)?, c_text(text)?)));
             let headers: Vec<_> = headers.collect::<Result<_>>()?;
             let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
-            let program =
-                Program { name: &c_text(&format!("{}.cu", self.name))?, source: &c_text(text)?, headers: &headers };
-            fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
+            let name = c_text(&format!("{}.cu", self.name))?;
+            let compile = |text: &str| {
+                let program = Program { name: &name, source: &c_text(text)?, headers: &headers };
+                fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
+            };
+            // A source may have an `f16` of its own, say, and no scope of C++ lets a global name give way to another.
+            compile(text).or_else(|error: Error| compile(&text.replacen(NUMBERS, "", 1)).map_err(|_| error))
         })
     }
 
@@ -94,7 +99,7 @@ impl Source {
             check_characters("header", name, "_.-")?;
         }
         let name = &self.name;
-        let _ = writeln!(text, "#line 1 \"prelude.cuh\"\n{PRELUDE}");
+        let _ = writeln!(text, "#line 1 \"prelude.cuh\"\n{PRELUDE}\n#line 1 \"numbers.cuh\"\n{NUMBERS}");
         if self.samplers {
             let _ = writeln!(text, "#line 1 \"sampler.cuh\"\n{SAMPLERS}");
         }
