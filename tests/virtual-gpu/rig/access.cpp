@@ -27,7 +27,7 @@ struct Mirror {
 
 // Only the engine's thread comes here.
 hsa_agent_t gpu;
-Span module, stacks;
+Span module, stacks, dynamic_shared;
 std::array<Span, 512> allowed;  // Ranges that have passed the check, by page number.
 auto& mirrors = *new std::unordered_map<uintptr_t, Mirror>;
 auto& cached = *new std::unordered_map<uintptr_t, Mirror>;  // Left by kernels that have ended.
@@ -66,6 +66,10 @@ Span mirror_page(const Region& region, uintptr_t page) {
 
 __attribute__((noinline)) void check_slowly(Access access, uintptr_t address, size_t bytes) {
   if (bytes == 0) return;
+  if (address - dynamic_shared.base <= dynamic_shared.bytes + PAGE) {
+    fault("%s overruns its %zu bytes of dynamic shared memory", current_thread().c_str(),
+          dynamic_shared.bytes);
+  }
   const auto region = find_region(address);
   if (!region || !region->holds(address, bytes) || !region->visible_to(gpu)) {
     fault("%s, on GPU %lu, cannot %s %zu bytes at %#lx: %s", current_thread().c_str(),
@@ -87,6 +91,7 @@ inline void check(Access access, uintptr_t address, size_t bytes) {
     if (holds(stacks, address, bytes) || holds(module, address, bytes)) {
       return access == Access::Load ? __asan_loadN(address, bytes) : __asan_storeN(address, bytes);
     }
+    if (holds(dynamic_shared, address, bytes)) return;
     check_slowly(access, address, bytes);
   }
   if (access == Access::Store && bytes >= widest_store.bytes) widest_store = {address, bytes};
@@ -94,10 +99,11 @@ inline void check(Access access, uintptr_t address, size_t bytes) {
 
 }  // namespace
 
-void begin_accesses(hsa_agent_t on_gpu, Span in_module, Span on_stacks) {
+void begin_accesses(hsa_agent_t on_gpu, Span in_module, Span on_stacks, Span in_shared) {
   gpu = on_gpu;
   module = in_module;
   stacks = on_stacks;
+  dynamic_shared = in_shared;
 }
 
 void end_accesses() {

@@ -12,7 +12,7 @@
 namespace vgpu {
 
 // `module` and `stacks` hold the kernel's variables, which are left to ASan's red zones.
-void begin_accesses(hsa_agent_t gpu, Span module, Span stacks);
+void begin_accesses(hsa_agent_t gpu, Span module, Span stacks, Span dynamic_shared);
 void end_accesses();
 
 // Copies mirrored pages back early if there are many. Only between blocks.

@@ -33,6 +33,7 @@ unsigned long long vgpu_shuffle(unsigned long long value, unsigned source_lane);
 void vgpu_wave_sync();
 void vgpu_give_way();
 [[noreturn]] void vgpu_trap(const char* reason);
+extern char vgpu_dynamic_shared[];
 }
 
 namespace vgpu {
@@ -222,7 +223,8 @@ auto max(A a, B b) {
 
 extern "C" {
 float fabsf(float), floorf(float), ceilf(float), truncf(float), rintf(float), roundf(float);
-float sqrtf(float), expf(float), logf(float), sinf(float), cosf(float);
+float sqrtf(float), expf(float), logf(float), sinf(float), cosf(float), tanhf(float);
 float fminf(float, float), fmaxf(float, float), fmodf(float, float), fmaf(float, float, float);
 double fabs(double), floor(double), ceil(double), sqrt(double);
 }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <regex>
 #include <sstream>
 
 #include "fault.h"
@@ -38,6 +39,13 @@ std::string device_header() {
   Dl_info self;
   dladdr(reinterpret_cast<void*>(&device_header), &self);
   return read_file(fs::path(self.dli_fname).replace_filename("device.h"));
+}
+
+// No macro can give `extern __shared__` a meaning here, so each such array becomes a pointer.
+std::string with_dynamic_shared(const std::string& text) {
+  if (text.find("extern __shared__") == std::string::npos) return text;
+  const std::regex array(R"(extern __shared__ ([^;\n]*\W)(\w+)\[\];)");
+  return std::regex_replace(text, array, "$1* const $2 = (decltype($2))vgpu_dynamic_shared;");
 }
 
 Words compiler_command(const Recipe& recipe) {
@@ -101,10 +109,11 @@ fs::path build(const Recipe& recipe, const Words& kernels) {
   while (flock(lock, LOCK_EX) < 0 && errno == EINTR) continue;
   if (!fs::exists(library)) {
     write_file(folder / "device.h", device);
-    write_file(folder / "source.cu", recipe.source.text);
+    write_file(folder / "source.cu", with_dynamic_shared(recipe.source.text));
     write_file(folder / "unit.cpp", unit);
     for (const auto& header : recipe.headers) {
-      write_file(folder / "include" / fs::path(header.name).relative_path(), header.text);
+      write_file(folder / "include" / fs::path(header.name).relative_path(),
+                 with_dynamic_shared(header.text));
     }
     command.insert(command.end(),
                    {"-I", folder / "include", folder / "unit.cpp", "-o", unfinished});

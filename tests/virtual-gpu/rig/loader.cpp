@@ -104,9 +104,12 @@ void dispatch(hsa_agent_t gpu, const hsa_kernel_dispatch_packet_t& packet) {
   for (const Symbol& symbol : executable.symbols) {
     if (symbol.on_host) update(symbol.on_host, symbol.address, symbol.bytes);
   }
+  // A kernel's descriptor starts with the size of its static shared memory.
+  const uint32_t static_shared_bytes = *reinterpret_cast<const uint32_t*>(packet.kernel_object);
   run_grid({name, gpu, *executable.host, kernel.entry,
             static_cast<const char*>(packet.kernarg_address),
-            packet.grid_size_x / packet.workgroup_size_x, packet.workgroup_size_x});
+            packet.grid_size_x / packet.workgroup_size_x, packet.workgroup_size_x,
+            packet.group_segment_size - static_shared_bytes});
   for (const Symbol& symbol : executable.symbols) {
     if (symbol.on_host) update(symbol.address, symbol.on_host, symbol.bytes);
   }

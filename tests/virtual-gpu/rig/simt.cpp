@@ -11,6 +11,11 @@
 #include "random.h"
 #include "settings.h"
 
+// Where every `extern __shared__` array starts. It has room for any GPU's.
+extern "C" {
+alignas(256) char vgpu_dynamic_shared[256 << 10];
+}
+
 namespace vgpu {
 namespace {
 
@@ -141,9 +146,14 @@ void fill_with_garbage(Span span) {
   asm volatile("rep stosb" : "+D"(span.base), "+c"(span.bytes) : "a"(GARBAGE) : "memory");
 }
 
+Span dynamic_shared(const Launch& launch) {
+  return {reinterpret_cast<uintptr_t>(vgpu_dynamic_shared), launch.dynamic_shared_bytes};
+}
+
 void run_block() {
   const Launch& launch = *block->launch;
   for (Span variable : launch.module.shared) fill_with_garbage(variable);
+  fill_with_garbage(dynamic_shared(launch));
   for (uint32_t i = 0; i < launch.block_threads; i++) block->threads[i].state = State::Unstarted;
   const uint32_t waves = (launch.block_threads + settings().wave - 1) / settings().wave;
   for (bool more = true; more;) {
@@ -162,7 +172,7 @@ void run_grid(const Launch& launch) {
   block->random = Random(settings().seed);  // So that the order is the same in any company.
   std::vector<uint32_t> order;
   block->random.permute(order, launch.blocks);
-  begin_accesses(launch.gpu, launch.module.image, block->stacks.span());
+  begin_accesses(launch.gpu, launch.module.image, block->stacks.span(), dynamic_shared(launch));
   for (uint32_t index : order) {
     block->index = index;
     run_block();

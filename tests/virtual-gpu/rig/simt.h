@@ -15,7 +15,7 @@ struct Launch {
   const HostModule& module;
   Entry entry;
   const char* arguments;
-  uint32_t blocks, block_threads;
+  uint32_t blocks, block_threads, dynamic_shared_bytes;
 };
 
 void run_grid(const Launch& launch);
