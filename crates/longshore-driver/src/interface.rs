@@ -78,12 +78,15 @@ pub trait Driver: Textures + Send + Sync {
     unsafe fn variable(&self, module: RawModule, name: &CStr) -> Result<u64>;
     /// The largest block that `function` can be launched with.
     unsafe fn max_threads(&self, function: RawFunction) -> Result<u32>;
+    /// The shared memory that `function` declares with a size.
+    unsafe fn static_shared_bytes(&self, function: RawFunction) -> Result<u32>;
+    /// Lets `function` be launched with up to `bytes` of dynamic shared memory.
+    unsafe fn allow_shared_bytes(&self, function: RawFunction, bytes: u32) -> Result<()>;
     /// `parameter` points at the kernel's one parameter, if it has one, and is read before this returns.
     unsafe fn launch(
         &self,
         function: RawFunction,
-        blocks: u32,
-        threads: u32,
+        grid: RawGrid,
         parameter: *const c_void,
         stream: RawStream,
     ) -> Result<()>;

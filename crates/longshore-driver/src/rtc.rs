@@ -26,8 +26,9 @@ impl Rtc {
     pub fn compile(&self, program: Program<'_>, options: Vec<String>) -> Result<Vec<u8>> {
         let failure = |log| Error::Compile { name: program.name.to_string_lossy().into(), log };
         let options: Vec<CString> = options
-            .into_iter()
-            .map(|option| CString::new(option).map_err(|error| failure(error.to_string())))
+            .iter()
+            .chain(program.options)
+            .map(|option| CString::new(option.as_str()).map_err(|error| failure(error.to_string())))
             .collect::<Result<_>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (names, texts): (Vec<_>, Vec<_>) =

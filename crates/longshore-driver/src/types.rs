@@ -83,6 +83,18 @@ pub struct DeviceInfo {
     pub memory_bytes: u64,
     pub multiprocessors: u32,
     pub wave_size: u32,
+    /// The most that a block can have, with [`Driver::allow_shared_bytes`](crate::Driver::allow_shared_bytes).
+    pub shared_bytes: u32,
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct RawGrid {
+    pub blocks: u32,
+    pub threads: u32,
+    /// Each block's dynamic shared memory.
+    pub shared_bytes: u32,
 }
 
 /// Which memory an address lies in.
@@ -201,6 +213,8 @@ pub struct Program<'a> {
     pub source: &'a CStr,
     /// The name and text of each file that it may include.
     pub headers: &'a [(&'a CStr, &'a CStr)],
+    /// They follow the compiler's own.
+    pub options: &'a [String],
 }
 
 /// A `CUstreamCaptureMode` or `hipStreamCaptureMode`; the vendors number them alike.

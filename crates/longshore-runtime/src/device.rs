@@ -31,6 +31,8 @@ pub struct Properties {
     pub multiprocessors: u32,
     /// The threads that run in step: 32 or 64, and 1 on the CPU.
     pub wave_size: u32,
+    /// The most shared memory that a block can have, static and dynamic together. 0 on the CPU.
+    pub shared_bytes: u32,
     /// The host memory that is nearest, where the system says.
     pub numa_node: Option<u32>,
     /// How many blocks keep the link to the host full.
@@ -70,6 +72,7 @@ impl Shared {
             memory_bytes: info.memory_bytes,
             multiprocessors: info.multiprocessors,
             wave_size: info.wave_size,
+            shared_bytes: info.shared_bytes,
             numa_node: std::fs::read_to_string(numa_node).ok().and_then(|node| node.trim().parse().ok()),
             blocks_to_fill_link: if platform.vendor() == Vendor::Amd { 32 } else { 4 },
             batches_copies: platform.driver.batches_copies(),
@@ -91,6 +94,7 @@ impl Device {
                 memory_bytes: memory::total_bytes(),
                 multiprocessors: cores,
                 wave_size: 1,
+                shared_bytes: 0,
                 numa_node: None,
                 blocks_to_fill_link: cores,
                 batches_copies: false,

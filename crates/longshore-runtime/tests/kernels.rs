@@ -1,7 +1,7 @@
 //! Compiling and launching.
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::{Device, Error, GridPolicy, Kernel, Launch, Source, Stream, Vendor};
+use longshore_runtime::{ArgumentHint, Device, Error, GridPolicy, Kernel, Launch, Platform, Source, Stream, Vendor};
 use longshore_testing::{child, compile_everywhere, gpu, is_child, on_device};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -89,6 +89,69 @@ fn mistakes_are_named() {
         // SAFETY: with a count of 0 the kernel touches nothing.
         let refused = unsafe { kernel.launch(&stream, Launch::new(1, threads), &Args::zeroed()) };
         assert!(message(refused.err()).starts_with("threads: multiples takes 1 to"));
+    }
+}
+
+/// Reverses `count` words through dynamic shared memory, beside 1 KiB of the static kind.
+fn reverse() -> Source {
+    let text = "struct Args { u64* out; u64 count; };
+        LS_KERNEL(reverse, Args, 256) {
+          __shared__ u32 ones[256];
+          extern __shared__ u64 words[];
+          ones[threadIdx.x] = blockDim.x / 256;
+          for (u32 i = threadIdx.x; i < args.count; i += blockDim.x) words[i] = args.out[i];
+          __syncthreads();
+          for (u32 i = threadIdx.x; i < args.count; i += blockDim.x)
+            args.out[i] = words[args.count - 1 - i] * ones[255 - threadIdx.x];
+        }";
+    Source::new("reverse", text)
+}
+
+#[test]
+fn dynamic_shared_memory_compiles_for_every_architecture() {
+    compile_everywhere::<Args>(&reverse());
+}
+
+#[test]
+fn a_block_can_have_all_the_shared_memory_and_no_more() {
+    let Some(gpu) = gpu() else { return };
+    let (kernel, stream) = (Kernel::compile(gpu, &reverse()).unwrap(), Stream::new(gpu).unwrap());
+    let run = |bytes: usize, count: u64, hint| {
+        let out = on_device(&stream, &Vec::from_iter(0..count));
+        let launch = Launch::new(1, 256).shared_bytes(bytes).arguments(hint);
+        // SAFETY: the kernel touches `count` words of `out`, and as many of shared memory.
+        unsafe { kernel.launch(&stream, launch, &Args { out: out.address_on(gpu)?, count }) }?;
+        assert!(stream.read::<u64>(&out)?.into_iter().eq((0..count).rev()));
+        Ok::<_, Error>(())
+    };
+    let limit = gpu.properties().shared_bytes as usize;
+    assert!(limit >= 64 << 10);
+    for hint in [ArgumentHint::None, ArgumentHint::Heavy, ArgumentHint::ForceGlobal] {
+        for bytes in [8, 48 << 10, limit - 1024, 4096] {
+            run(bytes, bytes as u64 / 8, hint).unwrap();
+        }
+        for bytes in [limit - 1023, 1 << 32, usize::MAX] {
+            let cause = format!("{bytes} is too much: {gpu} gives a block {limit}, and reverse declares 1024 of them");
+            assert_eq!(run(bytes, 1, hint), Err(Error::invalid("shared_bytes", cause)));
+        }
+    }
+}
+
+#[test]
+fn an_option_reaches_its_own_compiler_and_the_caches_key_for_every_architecture() {
+    let text = "struct Args { u64* out; u64 count; }; LS_KERNEL(k, Args, 1) { *args.out = VALUE; }";
+    for (own, other, architecture) in [(Vendor::Nvidia, Vendor::Amd, "sm_90"), (Vendor::Amd, Vendor::Nvidia, "gfx90a")]
+    {
+        if Platform::compiler(own).is_err() {
+            longshore_testing::skip(&format!("its {own} half needs that compiler"));
+            continue;
+        }
+        let source = |option| Source::new("k", text).option(own, option).option(other, "--nonsense");
+        let compile = |source| Kernel::<Args>::cross_compile(own, architecture, &source);
+        assert!(compile(source("-DVALUE=1")).unwrap() != compile(source("-DVALUE=2")).unwrap());
+        for bad in ["--nonsense", "--offload-arch=gfx1", "-DA\0"] {
+            assert!(matches!(compile(source("-DVALUE=1").option(own, bad)), Err(Error::Compile(_))), "{bad}");
+        }
     }
 }
 

@@ -116,6 +116,7 @@ impl Driver for Cuda {
             memory_bytes: call!(self.cuDeviceTotalMem_v2(out, device)).map(|bytes: usize| bytes as u64)?,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             wave_size: attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         })
     }
 
@@ -339,15 +340,23 @@ impl Driver for Cuda {
             .map(|threads: c_int| threads as u32)
     }
 
+    unsafe fn static_shared_bytes(&self, function: RawFunction) -> Result<u32> {
+        call!(self.cuFuncGetAttribute(out, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            .map(|bytes: c_int| bytes as u32)
+    }
+
+    unsafe fn allow_shared_bytes(&self, function: RawFunction, bytes: u32) -> Result<()> {
+        call!(self.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int))
+    }
+
     unsafe fn launch(
         &self,
         function: RawFunction,
-        blocks: u32,
-        threads: u32,
+        RawGrid { blocks, threads, shared_bytes: shared }: RawGrid,
         parameter: *const c_void,
         stream: RawStream,
     ) -> Result<()> {
         let mut parameters = parameter.cast_mut();
-        call!(self.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &mut parameters, null_mut()))
+        call!(self.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, &mut parameters, null_mut()))
     }
 }

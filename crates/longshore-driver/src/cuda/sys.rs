@@ -20,7 +20,10 @@ pub const CU_DEVICE_ATTRIBUTE_WARP_SIZE: c_int = 10;
 pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: c_int = 97;
 pub const CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 0;
+pub const CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: c_int = 1;
+pub const CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
 
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: c_int = 3;
@@ -169,6 +172,7 @@ functions! {
         fn cuModuleGetFunction(function: *mut RawFunction, module: RawModule, name: *const c_char) -> c_int;
         fn cuModuleGetGlobal_v2(address: *mut u64, bytes: *mut usize, module: RawModule, name: *const c_char) -> c_int;
         fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: RawFunction) -> c_int;
+        fn cuFuncSetAttribute(function: RawFunction, attribute: c_int, value: c_int) -> c_int;
         fn cuLaunchKernel(
             function: RawFunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
             block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,

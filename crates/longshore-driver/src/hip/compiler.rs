@@ -95,6 +95,12 @@ impl Compiler for Hiprtc {
     fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>> {
         // hiprtc ends the process when it meets an architecture that it does not know.
         self.check_architecture(architecture)?;
+        let names_one =
+            |option: &&String| ["--offload-arch", "--gpu-architecture"].iter().any(|o| option.starts_with(o));
+        if let Some(option) = program.options.iter().find(names_one) {
+            let log = format!("{option}: an option cannot choose the architecture");
+            return Err(Error::Compile { name: program.name.to_string_lossy().into(), log });
+        }
         // hiprtc compiles one program at a time, and in HIP 5.2 a thread that has to wait for its
         // turn crashes unless it has called HIP before.
         static TURN: Mutex<()> = Mutex::new(());

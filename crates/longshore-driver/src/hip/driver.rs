@@ -172,6 +172,7 @@ impl Driver for Hip {
             memory_bytes: properties.totalGlobalMem as u64,
             multiprocessors: attribute(hipDeviceAttributeMultiprocessorCount)?,
             wave_size: attribute(hipDeviceAttributeWarpSize)?,
+            shared_bytes: attribute(hipDeviceAttributeMaxSharedMemoryPerBlock)?,
         })
     }
 
@@ -433,11 +434,20 @@ impl Driver for Hip {
             .map(|threads: c_int| threads as u32)
     }
 
+    unsafe fn static_shared_bytes(&self, function: RawFunction) -> Result<u32> {
+        call!(self.hipFuncGetAttribute(out, HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            .map(|bytes: c_int| bytes as u32)
+    }
+
+    unsafe fn allow_shared_bytes(&self, _: RawFunction, _: u32) -> Result<()> {
+        // Any kernel may have all that there is.
+        Ok(())
+    }
+
     unsafe fn launch(
         &self,
         function: RawFunction,
-        blocks: u32,
-        threads: u32,
+        RawGrid { blocks, threads, shared_bytes: shared }: RawGrid,
         parameter: *const c_void,
         stream: RawStream,
     ) -> Result<()> {
@@ -447,6 +457,7 @@ impl Driver for Hip {
             return Err(Error::missing("HIP 5 cannot capture this kernel in a graph", "install ROCm 6 or later"));
         }
         let mut parameters = parameter.cast_mut();
-        call!(self.hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, &mut parameters, null_mut()))
+        let (parameters, extra) = (&raw mut parameters, null_mut());
+        call!(self.hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, extra))
     }
 }

@@ -15,9 +15,11 @@ pub const hipErrorInvalidDevice: c_int = 101;
 pub const hipErrorNotReady: c_int = 600;
 
 pub const hipDeviceAttributeMultiprocessorCount: c_int = 63;
+pub const hipDeviceAttributeMaxSharedMemoryPerBlock: c_int = 74;
 pub const hipDeviceAttributeWarpSize: c_int = 87;
 pub const HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 pub const HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: c_int = 0;
+pub const HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: c_int = 1;
 
 pub const hipMemAttachGlobal: c_uint = 1;
 pub const hipHostMallocPortable: c_uint = 1;

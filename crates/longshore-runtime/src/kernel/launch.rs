@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use longshore_driver::RawCopy;
+use longshore_driver::{RawCopy, RawGrid};
 use parking_lot::Mutex;
 
 use super::arguments::{ArgumentPath, argument_path};
@@ -23,6 +23,7 @@ use crate::{Device, Error, Event, Result, Stream, Vendor, retire};
 pub struct Launch {
     blocks: u64,
     threads: u32,
+    shared_bytes: usize,
     policy: Option<GridPolicy>,
     hint: ArgumentHint,
 }
@@ -30,12 +31,18 @@ pub struct Launch {
 impl Launch {
     /// Up to `blocks` blocks of `threads` threads. No blocks is no launch.
     pub fn new(blocks: u64, threads: u32) -> Self {
-        Self { blocks, threads, policy: None, hint: ArgumentHint::None }
+        Self { blocks, threads, shared_bytes: 0, policy: None, hint: ArgumentHint::None }
     }
 
     /// Up to one thread for each of `items`, in blocks of `threads`.
     pub fn over(items: u64, threads: u32) -> Self {
         Self::new(items.div_ceil(threads.max(1).into()), threads)
+    }
+
+    /// Gives each block this much memory for its `extern __shared__` array. With what the kernel declares
+    /// besides, it may come to [`Properties::shared_bytes`](crate::Properties::shared_bytes).
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
     }
 
     /// Caps the grid by `policy`, not by the vendor's default.
@@ -106,16 +113,17 @@ impl<A: Pod> Kernel<A> {
         if stream.device() != self.device || !(1..=module.max_threads).contains(&launch.threads) {
             return Err(self.refusal(stream, launch, module));
         }
+        let shared_bytes = module.allow_shared_bytes(&self.source.name, launch.shared_bytes)?;
         let multiprocessors = self.device.properties().multiprocessors;
         let blocks = grid_blocks(self.vendor, multiprocessors, launch.policy, launch.blocks, launch.threads);
         if blocks == 0 {
             return Ok(());
         }
+        let grid = RawGrid { blocks, threads: launch.threads, shared_bytes };
         let start = |parameter: *const c_void| {
             // SAFETY: the geometry is checked, the parameter is the one that this path compiles to,
             // and the caller vouches for the kernel.
-            self.device
-                .call(|driver| unsafe { driver.launch(module.function, blocks, launch.threads, parameter, stream.raw) })
+            self.device.call(|driver| unsafe { driver.launch(module.function, grid, parameter, stream.raw) })
         };
         match path {
             ArgumentPath::Value => start(std::ptr::from_ref(arguments).cast()),

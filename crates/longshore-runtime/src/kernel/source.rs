@@ -21,13 +21,21 @@ pub struct Source {
     text: String,
     headers: Vec<(String, String)>,
     defines: Vec<(String, String)>,
+    options: Vec<(Vendor, String)>,
     samplers: bool,
 }
 
 impl Source {
     /// `text` defines the kernel with `LS_KERNEL(name, Args, max_threads)`.
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), headers: Vec::new(), defines: Vec::new(), samplers: false }
+        Self {
+            name: name.into(),
+            text: text.into(),
+            headers: Vec::new(),
+            defines: Vec::new(),
+            options: Vec::new(),
+            samplers: false,
+        }
     }
 
     /// Lets the source `#include "name"`.
@@ -39,6 +47,12 @@ impl Source {
     /// Specialises the source with a macro. The value is a number or a name, never code.
     pub fn define(mut self, name: impl Into<String>, value: impl Display) -> Self {
         self.defines.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Gives `vendor`'s compiler one more option, such as NVRTC's `--use_fast_math` or hiprtc's `-ffast-math`.
+    pub fn option(mut self, vendor: Vendor, option: impl Into<String>) -> Self {
+        self.options.push((vendor, option.into()));
         self
     }
 
@@ -56,18 +70,21 @@ impl Source {
         path: ArgumentPath,
     ) -> Result<Vec<u8>> {
         let text = self.full_text(bytes, path)?;
-        platform::with_compiler(vendor, architecture, |compiler| self.compile(&text, compiler, architecture))
+        let options = Vec::from_iter(self.options.iter().filter(|own| own.0 == vendor).map(|own| own.1.clone()));
+        platform::with_compiler(vendor, architecture, |compiler| self.compile(&text, &options, compiler, architecture))
     }
 
-    fn compile(&self, text: &str, compiler: &dyn Compiler, architecture: &str) -> Result<Vec<u8>> {
+    fn compile(&self, text: &str, options: &[String], compiler: &dyn Compiler, architecture: &str) -> Result<Vec<u8>> {
         // The files' sizes tell apart builds that carry one version number.
         let size = |file| format!("{} ", std::fs::metadata(file).map_or(0, |file| file.len()));
         let build: String = compiler.files().iter().map(size).collect();
-        let options = compiler.options(architecture);
+        // Marked, so that no option passes for a header.
+        let all_options =
+            [compiler.options(architecture), options.iter().map(|own| format!("+{own}")).collect()].concat();
         let key = Key::new(
             [compiler.name(), &build, text]
                 .into_iter()
-                .chain(options.iter().map(String::as_str))
+                .chain(all_options.iter().map(String::as_str))
                 .chain(self.headers.iter().flat_map(|(name, text)| [name.as_str(), text])),
         );
         Cache::new(settings()?.cache_folder.as_deref()).get_or_compile(&key, || {
@@ -78,7 +95,7 @@ impl Source {
             let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
             let name = c_text(&format!("{}.cu", self.name))?;
             let compile = |text: &str| {
-                let program = Program { name: &name, source: &c_text(text)?, headers: &headers };
+                let program = Program { name: &name, source: &c_text(text)?, headers: &headers, options };
                 fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
             };
             // A source may have an `f16` of its own, say, and no scope of C++ lets a global name give way to another.

@@ -44,6 +44,16 @@ fn a_missing_grid_stride() {
 }
 
 #[test]
+fn an_overrun_of_dynamic_shared_memory() {
+    let Some(_) = VirtualGpu::find() else { return };
+    let body = "extern __shared__ u64 words[]; words[args.input == nullptr] = 7; args.out[0] = words[1];";
+    assert_eq!(output(body, Launch::new(1, 1).shared_bytes(16), 1, 0), [7]);
+    assert_caught("overruns its 15 bytes of dynamic shared memory", || {
+        output(body, Launch::new(1, 1).shared_bytes(15), 1, 0);
+    });
+}
+
+#[test]
 fn a_host_address_in_an_argument() {
     let Some(_) = VirtualGpu::find() else { return };
     let input = holding(amd(0).allocate_registered(8).unwrap(), &[7]);
