@@ -1,5 +1,7 @@
 // Narrow floats, and sums over a wave. A source that has such names of its own is compiled without this file.
 
+#define LS_HAS_NUMBERS
+
 namespace ls {
 
 // ---- Sums over a wave ---------------------------------------------------------------------------

@@ -2,7 +2,8 @@
 //
 // The runtime puts this file before every kernel's source and defines:
 //   LS_ARGUMENT_BYTES   the size of the Rust struct that the kernel is launched with
-//   LS_ARGUMENT_PATH    how that struct travels: 0 by value, 1 constant memory, 2 global memory
+//   LS_ARGUMENT_PATH    how that struct travels: 0 by value, 1 constant memory, 2 global memory;
+//                       or 3, not at all: the source is compiled only to learn the struct's layout
 
 // Neither run-time compiler has <stdint.h>.
 typedef signed char i8;
@@ -55,28 +56,35 @@ __constant__ __attribute__((aligned(LS_ARGUMENT_ALIGNMENT))) u8 ls_arguments[LS_
 #define LS_ARGUMENTS(Args) *args
 #endif
 
+#if LS_ARGUMENT_PATH == 3
+#define LS_ENTRY_POINT(max_threads) LS_DEVICE void
+#else
+#define LS_ENTRY_POINT(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+#endif
+
 // Drivers cannot check a kernel's parameters, so only what LS_KERNEL has checked may be launched.
 template <class Name>
 struct LsIsKernel {
-  enum { value = false };
+  enum { ls_value = false };
+  struct LsArguments {};
 };
-#define LS_REQUIRE_KERNEL(name)                         \
-  static_assert(LsIsKernel<struct name##_name>::value, \
-                "the source has no kernel named " #name ": define it with LS_KERNEL");
+#define LS_REQUIRE_KERNEL(name)                                                                 \
+  static_assert(LsIsKernel<struct name##_name>::ls_value,                                       \
+                "the source has no kernel named " #name ": define it with LS_KERNEL");          \
+  static_assert(!LsIsKernel<struct name##_name>::ls_value || LS_ARGUMENT_PATH == 3 ||           \
+                    sizeof(LsIsKernel<struct name##_name>::LsArguments) == LS_ARGUMENT_BYTES,   \
+                "the kernel's argument struct and the Rust one differ in size");
 
 // Opens a kernel's body, in which `args` is a `const Args&` however it travelled.
-#define LS_KERNEL(name, Args, max_threads)                                             \
-  static_assert(sizeof(Args) == LS_ARGUMENT_BYTES,                                     \
-                "the kernel's argument struct and the Rust one differ in size");       \
-  static_assert(alignof(Args) <= LS_ARGUMENT_ALIGNMENT, "over-aligned arguments");     \
-  template <>                                                                          \
-  struct LsIsKernel<struct name##_name> {                                              \
-    enum { value = true };                                                             \
-  };                                                                                   \
-  LS_DEVICE void name##_body(const Args& args);                                        \
-  extern "C" __global__ void __launch_bounds__(max_threads) name(LS_PARAMETER(Args)) { \
-    name##_body(LS_ARGUMENTS(Args));                                                   \
-  }                                                                                    \
+#define LS_KERNEL(name, Args, max_threads)                                                   \
+  static_assert(alignof(Args) <= LS_ARGUMENT_ALIGNMENT, "over-aligned arguments");           \
+  template <>                                                                                \
+  struct LsIsKernel<struct name##_name> {                                                    \
+    enum { ls_value = true };                                                                \
+    typedef Args LsArguments;                                                                \
+  };                                                                                         \
+  LS_DEVICE void name##_body(const Args& args);                                              \
+  LS_ENTRY_POINT(max_threads) name(LS_PARAMETER(Args)) { name##_body(LS_ARGUMENTS(Args)); }  \
   LS_DEVICE void name##_body(const Args& args)
 
 namespace ls {

@@ -56,6 +56,7 @@ pub mod internal {
     pub use crate::copy::{copy_range, fill, upload};
     pub use crate::device::state;
     pub use crate::fork::check_not_forked;
+    pub use crate::kernel::{Field, FieldKind, Layout, Scalar, UntypedKernel};
     pub use crate::memory::{
         ONE_PIECE, Piece, Shared, allocate_without_waiting, available_bytes, check_fits, pieces, pinned_scratch,
         registered, scratch,

@@ -34,6 +34,12 @@ fn the_prelude_compiles_for_every_architecture() {
 }
 
 #[test]
+fn a_source_may_define_the_preludes_letters_and_hold_other_kernels_on_every_architecture() {
+    let text = "LS_KERNEL(other, u8, 1) {} struct Args { T* out; u64 count; }; LS_KERNEL(k, Args, N) {}";
+    compile_everywhere::<Args>(&Source::new("k", text).define("T", "float").define("N", 64));
+}
+
+#[test]
 fn a_grid_one_block_past_the_cap_is_covered() {
     let Some(gpu) = gpu() else { return };
     let count = (u64::from(gpu.properties().multiprocessors) * 64 + 1) * 64;

@@ -58,14 +58,7 @@ impl Launch {
 
 /// A kernel on one GPU, which takes an `A`: a `#[repr(C)]` twin of the struct in its source.
 pub struct Kernel<A> {
-    device: Device,
-    vendor: Vendor,
-    source: Source,
-    force_global: bool,
-    /// By [`ArgumentPath`]; each is compiled when first needed.
-    modules: [OnceLock<Module>; 3],
-    /// The last launch through the module's one constant buffer.
-    constants_in_use: Mutex<Option<Event>>,
+    untyped: UntypedKernel,
     arguments: PhantomData<fn(&A)>,
 }
 
@@ -73,25 +66,13 @@ impl<A: Pod> Kernel<A> {
     /// Compiles `source` for `device`, or takes it from the disk cache. It is an error if the
     /// source's argument struct and `A` differ in size.
     pub fn compile(device: Device, source: &Source) -> Result<Self> {
-        let vendor = device.properties().vendor;
-        let kernel = Self {
-            device,
-            vendor: vendor.ok_or_else(|| Error::invalid("device", "kernels run on GPUs, not on the CPU"))?,
-            source: source.clone(),
-            force_global: settings()?.force_global_arguments,
-            modules: Default::default(),
-            constants_in_use: Mutex::default(),
-            arguments: PhantomData,
-        };
-        kernel.module(kernel.path(ArgumentHint::None))?;
-        Ok(kernel)
+        Ok(Self { untyped: UntypedKernel::compile(device, source, size_of::<A>())?, arguments: PhantomData })
     }
 
     /// Compiles `source` for a GPU that need not be present, such as `sm_90` or `gfx942`, and
     /// returns the machine code. It also fills the disk cache.
     pub fn cross_compile(vendor: Vendor, architecture: &str, source: &Source) -> Result<Vec<u8>> {
-        let hint = if settings()?.force_global_arguments { ArgumentHint::ForceGlobal } else { ArgumentHint::None };
-        source.build(vendor, architecture, size_of::<A>(), argument_path(size_of::<A>(), hint))
+        UntypedKernel::cross_compile(vendor, architecture, source, size_of::<A>())
     }
 
     /// Queues the kernel on `stream`, and returns without waiting.
@@ -104,6 +85,58 @@ impl<A: Pod> Kernel<A> {
     /// graph, that graph is not replayed once this kernel or that memory has been dropped.
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &A) -> Result<()> {
+        // SAFETY: the caller's conditions are the same, and it was compiled for an `A`.
+        unsafe { self.untyped.launch(stream, launch, bytemuck::bytes_of(arguments)) }
+    }
+}
+
+/// A [`Kernel`] whose arguments are bytes, of a length that is known only when the program runs.
+pub struct UntypedKernel {
+    device: Device,
+    vendor: Vendor,
+    source: Source,
+    argument_bytes: usize,
+    force_global: bool,
+    /// By [`ArgumentPath`]; each is compiled when first needed.
+    modules: [OnceLock<Module>; 3],
+    /// The last launch through the module's one constant buffer.
+    constants_in_use: Mutex<Option<Event>>,
+}
+
+impl UntypedKernel {
+    /// As [`Kernel::compile`].
+    pub fn compile(device: Device, source: &Source, argument_bytes: usize) -> Result<Self> {
+        let vendor = device.properties().vendor;
+        let kernel = Self {
+            device,
+            vendor: vendor.ok_or_else(|| Error::invalid("device", "kernels run on GPUs, not on the CPU"))?,
+            source: source.clone(),
+            argument_bytes,
+            force_global: settings()?.force_global_arguments,
+            modules: Default::default(),
+            constants_in_use: Mutex::default(),
+        };
+        kernel.module(kernel.path(ArgumentHint::None))?;
+        Ok(kernel)
+    }
+
+    /// As [`Kernel::cross_compile`].
+    pub fn cross_compile(
+        vendor: Vendor,
+        architecture: &str,
+        source: &Source,
+        argument_bytes: usize,
+    ) -> Result<Vec<u8>> {
+        let hint = if settings()?.force_global_arguments { ArgumentHint::ForceGlobal } else { ArgumentHint::None };
+        source.build(vendor, architecture, argument_bytes, argument_path(argument_bytes, hint))
+    }
+
+    /// As [`Kernel::launch`].
+    ///
+    /// # Safety
+    /// As there, and `arguments` has the length that it was compiled for.
+    #[inline]
+    pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &[u8]) -> Result<()> {
         let path = match self.path(launch.hint) {
             // Nothing could make a graph's replays take turns with the other users of the constant buffer.
             ArgumentPath::Constant if stream.is_capturing()? => ArgumentPath::Global,
@@ -126,7 +159,7 @@ impl<A: Pod> Kernel<A> {
             self.device.call(|driver| unsafe { driver.launch(module.function, grid, parameter, stream.raw) })
         };
         match path {
-            ArgumentPath::Value => start(std::ptr::from_ref(arguments).cast()),
+            ArgumentPath::Value => start(arguments.as_ptr().cast()),
             ArgumentPath::Constant => {
                 self.through_constant_memory(stream, module, arguments, || start(std::ptr::null()))
             }
@@ -141,20 +174,18 @@ impl<A: Pod> Kernel<A> {
         &self,
         stream: &Stream,
         module: &Module,
-        arguments: &A,
+        arguments: &[u8],
         start: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         retire::release_finished(self.device);
-        let pinned = pinned_scratch(self.device, size_of::<A>())?;
+        let pinned = pinned_scratch(self.device, arguments.len())?;
         // SAFETY: nothing else uses fresh scratch memory, which has this length.
-        unsafe {
-            (pinned.address() as *mut u8).copy_from_nonoverlapping(std::ptr::from_ref(arguments).cast(), size_of::<A>())
-        };
+        unsafe { (pinned.address() as *mut u8).copy_from_nonoverlapping(arguments.as_ptr().cast(), arguments.len()) };
         let mut in_use = self.constants_in_use.lock();
         if let Some(last) = in_use.as_ref() {
             stream.wait(last)?;
         }
-        let copy = RawCopy { dst: module.constants, src: pinned.address(), bytes: size_of::<A>() };
+        let copy = RawCopy { dst: module.constants, src: pinned.address(), bytes: arguments.len() };
         // SAFETY: the constant buffer was compiled to this size, and `pinned` is held below.
         let started = self.device.call(|driver| unsafe { driver.copy(copy, stream.raw) }).and_then(|()| start());
         let Ok(event) = stream.record() else {
@@ -167,7 +198,7 @@ impl<A: Pod> Kernel<A> {
     }
 
     fn path(&self, hint: ArgumentHint) -> ArgumentPath {
-        argument_path(size_of::<A>(), if self.force_global { ArgumentHint::ForceGlobal } else { hint })
+        argument_path(self.argument_bytes, if self.force_global { ArgumentHint::ForceGlobal } else { hint })
     }
 
     #[inline]
@@ -175,7 +206,7 @@ impl<A: Pod> Kernel<A> {
         let slot = &self.modules[path as usize];
         match slot.get() {
             Some(module) => Ok(module),
-            None => Module::load(self.device, self.vendor, &self.source, size_of::<A>(), path)
+            None => Module::load(self.device, self.vendor, &self.source, self.argument_bytes, path)
                 .map(|made| slot.get_or_init(|| made)),
         }
     }
@@ -192,6 +223,7 @@ impl<A: Pod> Kernel<A> {
 
 impl<A> fmt::Debug for Kernel<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kernel").field("name", &self.source.name).field("device", &self.device).finish_non_exhaustive()
+        let UntypedKernel { source, device, .. } = &self.untyped;
+        f.debug_struct("Kernel").field("name", &source.name).field("device", device).finish_non_exhaustive()
     }
 }

@@ -7,6 +7,7 @@ use longshore_driver::{Compiler, Program};
 
 use super::arguments::ArgumentPath;
 use super::cache::{Cache, Key};
+use super::portability::hints;
 use crate::settings::settings;
 use crate::{Error, Result, Vendor, fork, platform};
 
@@ -61,6 +62,27 @@ impl Source {
         Self { samplers: true, ..self }
     }
 
+    /// An error if a name or a macro's value could become code.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        check_characters("name", &self.name, "_")?;
+        for (name, value) in &self.defines {
+            check_characters("define", name, "_")?;
+            check_characters(name, value, "_ .+-")?;
+        }
+        // hiprtc writes each header to a file of that name.
+        self.headers.iter().try_for_each(|(name, _)| check_characters("header", name, "_.-"))
+    }
+
+    /// Its own text, and its headers'.
+    pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.text).chain(self.headers.iter().map(|(_, text)| text)).map(String::as_str)
+    }
+
+    pub(super) fn defined_values(&self) -> impl Iterator<Item = &str> {
+        self.defines.iter().map(|(_, value)| value.as_str())
+    }
+
     /// Machine code, from the disk cache if it is there.
     pub(super) fn build(
         &self,
@@ -69,57 +91,83 @@ impl Source {
         bytes: usize,
         path: ArgumentPath,
     ) -> Result<Vec<u8>> {
-        let text = self.full_text(bytes, path)?;
-        let options = Vec::from_iter(self.options.iter().filter(|own| own.0 == vendor).map(|own| own.1.clone()));
-        platform::with_compiler(vendor, architecture, |compiler| self.compile(&text, &options, compiler, architecture))
-    }
-
-    fn compile(&self, text: &str, options: &[String], compiler: &dyn Compiler, architecture: &str) -> Result<Vec<u8>> {
-        // The files' sizes tell apart builds that carry one version number.
-        let size = |file| format!("{} ", std::fs::metadata(file).map_or(0, |file| file.len()));
-        let build: String = compiler.files().iter().map(size).collect();
-        // Marked, so that no option passes for a header.
-        let all_options =
-            [compiler.options(architecture), options.iter().map(|own| format!("+{own}")).collect()].concat();
-        let key = Key::new(
-            [compiler.name(), &build, text]
-                .into_iter()
-                .chain(all_options.iter().map(String::as_str))
-                .chain(self.headers.iter().flat_map(|(name, text)| [name.as_str(), text])),
-        );
-        Cache::new(settings()?.cache_folder.as_deref()).get_or_compile(&key, || {
-            tracing::debug!("compiling {} for {architecture}", self.name);
-            let c_text = |text: &str| CString::new(text).map_err(|_| Error::invalid("source", "it holds a NUL byte"));
-            let headers = self.headers.iter().map(|(name, text)| Ok((c_text(name)?, c_text(text)?)));
-            let headers: Vec<_> = headers.collect::<Result<_>>()?;
-            let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
-            let name = c_text(&format!("{}.cu", self.name))?;
-            let compile = |text: &str| {
-                let program = Program { name: &name, source: &c_text(text)?, headers: &headers, options };
-                fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
-            };
-            // A source may have an `f16` of its own, say, and no scope of C++ lets a global name give way to another.
-            compile(text).or_else(|error: Error| compile(&text.replacen(NUMBERS, "", 1)).map_err(|_| error))
+        let text = self.full_text(bytes, path as u8, "")?;
+        self.build_text(vendor, architecture, &text, || {
+            hints(self.texts()).iter().for_each(|hint| tracing::warn!("{}: {hint}", self.name));
         })
     }
 
-    fn full_text(&self, argument_bytes: usize, path: ArgumentPath) -> Result<String> {
-        check_characters("name", &self.name, "_")?;
-        let mut text = format!("#define LS_ARGUMENT_BYTES {argument_bytes}\n#define LS_ARGUMENT_PATH {}\n", path as u8);
-        for (name, value) in &self.defines {
-            check_characters("define", name, "_")?;
-            check_characters(name, value, "_ .+-")?;
-            let _ = writeln!(text, "#define {name} {value}");
-        }
-        for (name, _) in &self.headers {
-            // hiprtc writes each header to a file of that name.
-            check_characters("header", name, "_.-")?;
-        }
-        let name = &self.name;
+    /// Machine code for what comes `before` and `after` the source, whose kernels are checked but left out.
+    pub(super) fn build_without_kernel(
+        &self,
+        vendor: Vendor,
+        architecture: &str,
+        before: &str,
+        after: &str,
+    ) -> Result<Vec<u8>> {
+        const NO_PATH: u8 = 3;
+        let text = format!("{}#line 1 \"layout\"\n{after}", self.full_text(0, NO_PATH, before)?);
+        self.build_text(vendor, architecture, &text, || ())
+    }
+
+    /// `compiled` is called if the compiler ran, and succeeded.
+    fn build_text(&self, vendor: Vendor, architecture: &str, text: &str, compiled: impl FnOnce()) -> Result<Vec<u8>> {
+        let options = Vec::from_iter(self.options.iter().filter(|own| own.0 == vendor).map(|own| own.1.clone()));
+        platform::with_compiler(vendor, architecture, |compiler| {
+            let key = self.key(text, &options, compiler, architecture);
+            Cache::new(settings()?.cache_folder.as_deref()).get_or_compile(&key, || {
+                let compile = |text: &str| self.compile(text, &options, compiler, architecture);
+                // A source may have its own `f16`, say, and no scope of C++ lets a global name give way to another.
+                compile(text)
+                    .or_else(|error| compile(&text.replacen(NUMBERS, "", 1)).map_err(|_| self.with_hints(error)))
+                    .inspect(|_| compiled())
+            })
+        })
+    }
+
+    fn key(&self, text: &str, options: &[String], compiler: &dyn Compiler, architecture: &str) -> Key {
+        // The files' sizes tell apart builds that carry one version number.
+        let size = |file| format!("{} ", std::fs::metadata(file).map_or(0, |file| file.len()));
+        let build: String = compiler.files().iter().map(size).collect();
+        // Marked, so that no option passes for a header's name.
+        let options = [compiler.options(architecture), options.iter().map(|own| format!("+{own}")).collect()].concat();
+        Key::new(
+            [compiler.name(), &build, text]
+                .into_iter()
+                .chain(options.iter().map(String::as_str))
+                .chain(self.headers.iter().flat_map(|(name, text)| [name.as_str(), text])),
+        )
+    }
+
+    fn compile(&self, text: &str, options: &[String], compiler: &dyn Compiler, architecture: &str) -> Result<Vec<u8>> {
+        tracing::debug!("compiling {} for {architecture}", self.name);
+        let c_text = |text: &str| CString::new(text).map_err(|_| Error::invalid("source", "it holds a NUL byte"));
+        let headers = self.headers.iter().map(|(name, text)| Ok((c_text(name)?, c_text(text)?)));
+        let headers: Vec<_> = headers.collect::<Result<_>>()?;
+        let headers: Vec<_> = headers.iter().map(|(name, text)| (name.as_c_str(), text.as_c_str())).collect();
+        let (name, source) = (c_text(&format!("{}.cu", self.name))?, c_text(text)?);
+        let program = Program { name: &name, source: &source, headers: &headers, options };
+        fork::holding_locks(|| Ok(compiler.compile(program, architecture)?))
+    }
+
+    fn with_hints(&self, error: Error) -> Error {
+        let Error::Compile(log) = error else { return error };
+        Error::Compile(hints(self.texts()).iter().fold(log, |log, hint| format!("{log}\nhint: {hint}")))
+    }
+
+    fn full_text(&self, argument_bytes: usize, path: u8, after_prelude: &str) -> Result<String> {
+        self.check()?;
+        let mut text = format!("#define LS_ARGUMENT_BYTES {argument_bytes}\n#define LS_ARGUMENT_PATH {path}\n");
         let _ = writeln!(text, "#line 1 \"prelude.cuh\"\n{PRELUDE}\n#line 1 \"numbers.cuh\"\n{NUMBERS}");
         if self.samplers {
             let _ = writeln!(text, "#line 1 \"sampler.cuh\"\n{SAMPLERS}");
         }
+        text += after_prelude;
+        // After the prelude, whose templates have their own `T` and `N`.
+        for (name, value) in &self.defines {
+            let _ = writeln!(text, "#define {name} {value}");
+        }
+        let name = &self.name;
         let _ = writeln!(text, "#line 1 \"{name}.cu\"\n{}\n\nLS_REQUIRE_KERNEL({name})", self.text);
         Ok(text)
     }
@@ -139,7 +187,7 @@ mod tests {
 
     #[test]
     fn pasted_text_cannot_become_code() {
-        let text = |source: Source| source.full_text(8, ArgumentPath::Value);
+        let text = |source: Source| source.full_text(8, 0, "");
         assert!(text(Source::new("k", "").define("SCALE", -1.5)).unwrap().contains("#define SCALE -1.5\n"));
         assert!(text(Source::new("k", "").define("N", "1\n#include </etc/passwd>")).is_err());
         assert!(text(Source::new("k", "").define("N(x)", 1)).is_err());

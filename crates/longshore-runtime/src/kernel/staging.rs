@@ -4,7 +4,6 @@
 //! one. Slots are cut from a block that belongs to one stream, so one event gives a whole block
 //! back. On the GPU one place serves all of them, because the stream's copies and kernels take turns.
 
-use bytemuck::Pod;
 use longshore_driver::RawCopy;
 
 use crate::memory::{pinned_scratch, scratch};
@@ -56,13 +55,12 @@ impl Block {
     }
 }
 
-/// Queues `arguments` into global memory, and has `start` queue the kernel that reads them there.
+/// Queues `bytes` into global memory, and has `start` queue the kernel that reads them there.
 pub(super) fn through_global_memory(
     stream: &Stream,
-    arguments: &impl Pod,
+    bytes: &[u8],
     start: impl FnOnce(u64) -> Result<()>,
 ) -> Result<()> {
-    let bytes = bytemuck::bytes_of(arguments);
     let slot = bytes.len().next_multiple_of(ALIGNMENT);
     if stream.is_capturing()? {
         // A graph copies its arguments again at each replay, so they need a block that is never reused.
