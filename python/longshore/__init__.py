@@ -5,8 +5,8 @@ Arrays are torch tensors or numpy arrays. Importing needs neither, and starts no
 
 from longshore import _compilers, jagged, kv
 from longshore._memory import pinned_zeros
-from longshore._native import __version__, memory_kind
+from longshore._native import Kernel, Sampler, __version__, memory_kind
 
-__all__ = ["__version__", "jagged", "kv", "memory_kind", "pinned_zeros"]
+__all__ = ["Kernel", "Sampler", "__version__", "jagged", "kv", "memory_kind", "pinned_zeros"]
 
 _compilers.offer_installed()

@@ -14,6 +14,41 @@ def copy_rows(
 def pinned_zeros(elements: int, like: Any, progress: Callable[[int, int], None]) -> PinnedMemory: ...
 
 @final
+class Kernel:
+    def __new__(
+        cls,
+        source: str,
+        name: str,
+        *,
+        defines: dict[str, int | float | str] | None = None,
+        options: dict[Literal["cuda", "hip"], Sequence[str]] | None = None,
+    ) -> Kernel: ...
+    def cross_compile(self, architecture: str) -> bytes: ...
+    def launch(
+        self,
+        blocks: int,
+        threads: int,
+        /,
+        *,
+        shared_bytes: int = 0,
+        stream: Any = None,
+        arguments: Literal["light", "heavy", "global"] | None = None,
+        policy: Literal["always_cap", "cap_on_overflow"] | None = None,
+        **fields: Any,
+    ) -> None: ...
+
+@final
+class Sampler:
+    def __new__(
+        cls,
+        pixels: Any,
+        *,
+        filter: Literal["nearest", "linear"] = "nearest",
+        addressing: Literal["clamp", "wrap", "mirror", "border"] = "clamp",
+        computed: bool = False,
+    ) -> Sampler: ...
+
+@final
 class Transfer:
     def wait_layer(self, layer: int) -> None: ...
     def done(self) -> bool: ...

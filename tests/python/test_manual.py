@@ -11,6 +11,7 @@ STANDING_ALONE = [
     "docs/kv.md",
     "docs/codes.md",
     "docs/export.md",
+    "docs/kernels.md",
     "docs/packing.md",
     "docs/storage.md",
     "docs/transformers.md",

@@ -22,7 +22,7 @@ def public_items():
 
 def arguments(item):
     """Their names and defaults."""
-    if not callable(item) or (inspect.isclass(item) and "__init__" not in vars(item)):
+    if not callable(item) or (inspect.isclass(item) and "__init__" not in vars(item) and not item.__text_signature__):
         return ""
     parameters = [p for p in inspect.signature(item).parameters.values() if p.name != "self" and p.name[0] != "_"]
     return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))

@@ -15,7 +15,7 @@ import numpy as np
 
 hip = ctypes.CDLL("libamdhip64.so.6")
 version = SimpleNamespace(hip="6.3", cuda=None)
-uint8, int16, int32, int64, bfloat16 = "uint8", "int16", "int32", "int64", "bfloat16"
+uint8, int16, int32, int64, bfloat16, float32 = "uint8", "int16", "int32", "int64", "bfloat16", "float32"
 OutOfMemoryError = MemoryError
 _current = threading.local()
 
@@ -60,6 +60,7 @@ cuda = SimpleNamespace(
     is_available=lambda: True,
     is_initialized=lambda: True,
     current_device=lambda: 0,
+    current_stream=lambda device: SimpleNamespace(device_index=device, cuda_stream=_current_stream()),
     synchronize=lambda: call("hipDeviceSynchronize"),
     empty_cache=lambda: None,
     mem_get_info=_mem_get_info,
@@ -136,6 +137,9 @@ class Tensor:
         return False
 
     is_neg, is_quantized = is_conj, False
+
+
+nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
 
 
 def from_numpy(array):

@@ -4,6 +4,7 @@ mod array;
 mod detach;
 mod error;
 mod jagged;
+mod kernel;
 mod kv;
 mod number;
 mod once;
@@ -53,5 +54,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory_kind, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     jagged::register(module)?;
+    kernel::register(module)?;
     kv::register(module)
 }

@@ -16,6 +16,7 @@ use longshore::{Buffer, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
+pub use self::glance::{Dlpack, Glance};
 pub use self::numpy::{has_gaps, hides_fields};
 pub use self::watch::Watch;
 use crate::detach::Owners;
