@@ -6,10 +6,11 @@ use longshore::{Buffer, Device, Error, Stream};
 use longshore_runtime::internal::{Field, FieldKind, Scalar};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyFloat, PyInt, PyList, PyTuple};
 
 use super::sampler::Sampler;
-use super::{Object, scalar, tensor};
+use super::tensor::{self, Seen};
+use super::{Object, scalar};
 use crate::array::Array;
 use crate::error::OrRaise;
 use crate::number::text;
@@ -18,15 +19,22 @@ pub struct Filler<'a, 'py> {
     stream: &'a Stream,
     /// The `torch.cuda.Stream`, unless it is the current one.
     given: Option<&'a Object<'py>>,
-    pub bytes: Vec<u8>,
+    first: Option<Glimpse<'a, 'py>>,
+    /// Zeros, at the start.
+    pub bytes: &'a mut [u8],
     /// The arrays that torch will not keep for the stream.
     pub buffers: Vec<Buffer>,
     pub samplers: Vec<Object<'py>>,
 }
 
 impl<'a, 'py> Filler<'a, 'py> {
-    pub fn new(stream: &'a Stream, given: Option<&'a Object<'py>>, bytes: usize) -> Self {
-        Self { stream, given, bytes: vec![0; bytes], buffers: Vec::new(), samplers: Vec::new() }
+    pub fn new(
+        stream: &'a Stream,
+        given: Option<&'a Object<'py>>,
+        first: Option<Glimpse<'a, 'py>>,
+        bytes: &'a mut [u8],
+    ) -> Self {
+        Self { stream, given, first, bytes, buffers: Vec::new(), samplers: Vec::new() }
     }
 
     pub fn fill(&mut self, field: &Field, value: &Object<'py>) -> PyResult<()> {
@@ -76,7 +84,11 @@ impl<'a, 'py> Filler<'a, 'py> {
 
     /// The quick way, for a usual tensor that fits its field. It leaves every refusal to [`Self::hold_array`].
     fn lend_tensor(&self, value: &Object<'py>, to: Option<Scalar>, alignment: u32) -> PyResult<Option<u64>> {
-        let Some(seen) = tensor::look(value)? else { return Ok(None) };
+        let seen = match self.first {
+            Some((first, seen)) if first.is(value) => Some(seen),
+            _ => tensor::look(value)?,
+        };
+        let Some(seen) = seen else { return Ok(None) };
         let fits = seen.gpu == self.stream.device()
             && to.is_none_or(|to| scalar::dlpack_type(to) == seen.dlpack_type)
             && seen.address.is_multiple_of(alignment.into());
@@ -127,15 +139,33 @@ impl<'a, 'py> Filler<'a, 'py> {
     }
 }
 
-/// The GPU of a field's value, if it has one.
-pub fn gpu_of(value: &Object<'_>) -> PyResult<Option<Device>> {
-    let of_element = |value: &Object<'_>| match value.cast_exact::<Sampler>() {
+/// A tensor, and what a look at it has shown.
+type Glimpse<'a, 'py> = (&'a Object<'py>, Seen);
+
+/// The GPU of the first of `values` that has one. If that is a usual tensor, it need not be looked at again.
+pub fn first_gpu<'a, 'py>(
+    values: impl Iterator<Item = &'a Object<'py>>,
+) -> PyResult<Option<(Device, Option<Glimpse<'a, 'py>>)>> {
+    for value in values {
+        if let Some(seen) = tensor::look(value)? {
+            return Ok(Some((seen.gpu, Some((value, seen)))));
+        }
+        let gpu = match items(value) {
+            Some(items) => items.iter().find_map(|item| gpu_of(item).transpose()).transpose()?,
+            None => gpu_of(value)?,
+        };
+        if let Some(gpu) = gpu {
+            return Ok(Some((gpu, None)));
+        }
+    }
+    Ok(None)
+}
+
+fn gpu_of(value: &Object<'_>) -> PyResult<Option<Device>> {
+    match value.cast_exact::<Sampler>() {
         Ok(sampler) => Ok(Some(sampler.get().device)),
+        Err(_) if value.is_instance_of::<PyInt>() || value.is_exact_instance_of::<PyFloat>() => Ok(None),
         Err(_) => tensor::gpu_of(value),
-    };
-    match items(value) {
-        Some(items) => items.iter().find_map(|item| of_element(item).transpose()).transpose(),
-        None => of_element(value),
     }
 }
 

@@ -89,9 +89,6 @@ pub fn look(value: &Object<'_>) -> PyResult<Option<Seen>> {
 /// The GPU of a tensor of any kind.
 pub fn gpu_of(value: &Object<'_>) -> PyResult<Option<Device>> {
     let py = value.py();
-    if let Some(seen) = look(value)? {
-        return Ok(Some(seen.gpu));
-    }
     match Torch::get(py)? {
         Some(torch)
             if value.is_instance(torch.tensor.bind(py))? && value.getattr(name!(py, "is_cuda"))?.is_truthy()? =>
