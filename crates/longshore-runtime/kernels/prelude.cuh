@@ -57,7 +57,7 @@ __constant__ __attribute__((aligned(LS_ARGUMENT_ALIGNMENT))) u8 ls_arguments[LS_
 #endif
 
 #if LS_ARGUMENT_PATH == 3
-#define LS_ENTRY_POINT(max_threads) LS_DEVICE void
+#define LS_ENTRY_POINT(max_threads) LS_DEVICE void  // Nothing calls it, so no code is made.
 #else
 #define LS_ENTRY_POINT(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
 #endif

@@ -43,12 +43,14 @@ Args:
         let mut launch = Launch::new(count("blocks", blocks, 0)?, count("threads", threads, 1)?);
 
         let given = keywords.iter().find(|(name, value)| *name == "stream" && !value.is_none()).map(|found| found.1);
-        let (device, first) = match given {
-            Some(_) => (Device::cpu(), None),
-            None => first_gpu(keywords.iter().map(|keyword| keyword.1))?
-                .map_or_else(|| current_gpu(py).map(|gpu| (gpu, None)), Ok)?,
+        let (stream, first) = if given.is_some() {
+            // It brings its own device.
+            (torch::stream(py, Device::cpu(), given)?, None)
+        } else if let Some((gpu, first)) = first_gpu(keywords.iter().map(|keyword| keyword.1))? {
+            (torch::stream(py, gpu, None)?, first)
+        } else {
+            (torch::stream(py, current_gpu(py)?, None)?, None)
         };
-        let stream = torch::stream(py, device, given)?;
         let loaded = this.get().on(py, stream.device())?;
 
         let (fields, len) = (&loaded.layout.fields, loaded.layout.bytes);
