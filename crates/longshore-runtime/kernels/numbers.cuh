@@ -41,11 +41,11 @@ namespace floats {
 LS_DEVICE bool is_nan(float value) { return (__float_as_uint(value) & 0x7fffffff) > 0x7f800000; }
 
 // A format's conversions by arithmetic, which an instruction must match. HIGHEST is its highest finite value's bits.
-template <u32 WIDTH, u32 MANTISSA, u32 HIGHEST>
+template <u32 WIDTH, u32 MANTISSA, u32 HIGHEST, u32 BIAS = (1u << (WIDTH - MANTISSA - 2)) - 1>
 struct Format {
   static constexpr u32 SIGN = 1u << (WIDTH - 1), DROPPED = 23 - MANTISSA;
-  static constexpr u32 REBIAS = 128 - (SIGN >> (MANTISSA + 1));  // a float's bias less this format's
-  static constexpr u32 ROUNDER = (REBIAS + 1 + DROPPED) << 23;   // its last place is worth the least subnormal
+  static constexpr u32 REBIAS = 127 - BIAS;
+  static constexpr u32 ROUNDER = (REBIAS + 1 + DROPPED) << 23;  // its last place is worth the least subnormal
 
   LS_DEVICE u32 narrow(float value) {
     const u32 bits = __float_as_uint(value), size = bits & 0x7fffffff;

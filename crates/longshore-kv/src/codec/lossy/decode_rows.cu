@@ -10,13 +10,18 @@ LS_DEVICE float level_of(u32 code) {
   return code < MAGNITUDES ? magnitude : -magnitude;
 }
 
-// The nearest finite value of the cache's type, and never -0.
+// The bits of the nearest value of the cache's type. Only the `fnuz` ones are not among the prelude's.
+LS_DEVICE u32 bits_nearest_to(float size) {
+  if (NOT_A_NUMBER == SIGN) return ls::floats::Format<8 * VALUE_BYTES, MANTISSA_BITS, HIGHEST, BIAS>::narrow(size);
+  if (VALUE_BYTES == 2) return MANTISSA_BITS == 7 ? bf16(size).bits : f16(size).bits;
+  return MANTISSA_BITS == 3 ? f8e4m3(size).bits : f8e5m2(size).bits;
+}
+
+// The nearest finite value, and never -0. Between normal values a tie goes away from zero: a last bit of 1 tips it.
 LS_DEVICE u32 narrow(float value, bool flips) {
-  constexpr u32 DROPPED = 23 - MANTISSA_BITS, LEAST_NORMAL = (128 - BIAS) << 23;
-  constexpr u32 ROUNDER = (128 - BIAS + DROPPED) << 23;  // adding it leaves a subnormal in the lowest bits
+  constexpr u32 LEAST_NORMAL = (128 - BIAS) << 23;
   const u32 bits = bits_as<u32>(value) & ~(1u << 31);
-  u32 magnitude = ((bits + (1 << (DROPPED - 1))) >> DROPPED) - ((127 - BIAS) << MANTISSA_BITS);
-  if (bits < LEAST_NORMAL) magnitude = bits_as<u32>(bits_as<float>(bits) + bits_as<float>(ROUNDER)) - ROUNDER;
+  u32 magnitude = bits_nearest_to(bits_as<float>(bits | (bits >= LEAST_NORMAL)));
   magnitude = magnitude < HIGHEST ? magnitude : HIGHEST;
   return magnitude && (bits_as<i32>(value) < 0) != flips ? SIGN | magnitude : magnitude;
 }
