@@ -175,6 +175,17 @@ impl View {
         if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.address as *const T, self.len) } }
     }
 
+    /// # Safety
+    /// It is host memory that stays valid, and that nothing else uses, for `'a`.
+    pub(crate) unsafe fn as_mut_slice<'a, T: Scalar>(self) -> &'a mut [T] {
+        assert_eq!(self.element, T::ELEMENT);
+        if self.len == 0 {
+            return &mut [];
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut T, self.len) }
+    }
+
     /// A copy on the host, after the work on `stream`.
     ///
     /// # Safety

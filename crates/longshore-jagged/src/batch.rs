@@ -2,32 +2,16 @@
 
 use longshore_runtime::{Error, Result};
 
-use crate::array::{Element, View};
+use crate::array::{Array, Element, View};
 
-/// What [`unique_indices`](crate::unique_indices) gives beyond FBGEMM's results.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Options {
-    pub(crate) unsorted: bool,
-    pub(crate) counts: bool,
-    pub(crate) features: bool,
-}
-
-impl Options {
-    /// Lets each table's unique ids come in any order, which is faster for very large tables. The
-    /// tables stay in order.
-    pub fn unsorted(self, unsorted: bool) -> Self {
-        Self { unsorted, ..self }
-    }
-
-    /// Also says how often each unique id occurs.
-    pub fn counts(self, counts: bool) -> Self {
-        Self { counts, ..self }
-    }
-
-    /// Also gives the lowest feature that holds each unique id.
-    pub fn features(self, features: bool) -> Self {
-        Self { features, ..self }
-    }
+/// The embedding tables of `T` features. Both arrays have `T + 1` entries of the indices' type.
+#[derive(Clone, Debug)]
+pub struct Tables {
+    /// Each feature's first key, and the end of the last table. Features that share a table have
+    /// the same first key. The last table may hold ids past its end.
+    pub hash_size_cumsum: Array,
+    /// Where each group of features starts, from 0 to `T`. Spare groups are empty.
+    pub hash_size_offsets: Array,
 }
 
 /// An operator's array, and how long it may be.
@@ -140,21 +124,6 @@ impl Batch {
     pub fn index(&self) -> Element {
         self.ids.element
     }
-}
-
-pub(crate) fn check_weights(weights: View, reverse: View, unique: usize) -> Result<()> {
-    if weights.element.is_index() {
-        return Err(Error::invalid("weights", format!("expected floats, found {}", weights.element)));
-    }
-    check_index_type("reverse", reverse)?;
-    if weights.len != reverse.len {
-        return Err(Error::invalid(
-            "weights",
-            format!("it has {} entries, but reverse has {}", weights.len, reverse.len),
-        ));
-    }
-    Argument::REVERSE.check_len(reverse.len)?;
-    check_count("num_unique", unique, "unique ids")
 }
 
 #[cfg(test)]

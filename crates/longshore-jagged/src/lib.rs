@@ -32,23 +32,36 @@
 
 mod array;
 mod batch;
+mod call;
 mod cpu;
 mod fault;
 mod gpu;
-mod operators;
-mod raw;
+mod output;
+mod sizes;
+mod unique;
+mod weights;
 
 pub use array::{Array, Element, Scalar};
-pub use batch::Options;
-pub use operators::{Deduplicator, Enqueued, Tables, Unique, acc_weights_and_counts, hash_size_cumsum, unique_indices};
+pub use batch::Tables;
+pub use sizes::hash_size_cumsum;
+pub use unique::{Deduplicator, Enqueued, Options, Unique, unique_indices};
+pub use weights::acc_weights_and_counts;
 
 /// The operators on borrowed memory, for bindings that allocate their own outputs. It may change in
 /// any release.
+///
+/// # Safety
+/// Every view, and all that `allocate` returns, is aligned memory of the stream's device that stays
+/// valid until the stream has passed the call, even if it fails. Until then nothing else writes
+/// it, and outputs overlap nothing.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::array::View;
     pub use crate::batch::Argument;
     pub use crate::fault::{STATUS_WORDS, read_status};
     pub use crate::gpu::Workspace;
-    pub use crate::raw::*;
+    pub use crate::output::{Allocate, Made, Output};
+    pub use crate::sizes::raw as hash_size_cumsum;
+    pub use crate::unique::raw::{UniqueInputs, Verdict, reserve, unique_indices};
+    pub use crate::weights::raw as acc_weights_and_counts;
 }

@@ -1,14 +1,7 @@
-//! The operators on a GPU. `kernels/unique.cuh` outlines the method.
+//! What the operators share on a GPU.
 
-mod args;
-mod kernels;
-mod layout;
-mod sizes;
-mod unique;
-mod weights;
-mod workspace;
+mod step;
+pub mod workspace;
 
-pub(crate) use sizes::hash_size_cumsum;
-pub(crate) use unique::{reserve, unique_indices};
-pub(crate) use weights::acc_weights_and_counts;
+pub(crate) use step::{Step, step, type_name, variant};
 pub use workspace::Workspace;

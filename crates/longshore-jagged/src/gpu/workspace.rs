@@ -23,7 +23,7 @@ pub struct Workspace {
 }
 
 /// A workspace during a call.
-pub(super) struct Lease<'a> {
+pub(crate) struct Lease<'a> {
     pub scratch: u64,
     pub zeros: u64,
     pub mailbox: Mailbox,
@@ -34,7 +34,7 @@ pub(super) struct Lease<'a> {
 }
 
 /// Batches vary in size, and growing waits for the GPU.
-pub(super) fn with_room_to_grow(bytes: usize) -> usize {
+pub(crate) fn with_room_to_grow(bytes: usize) -> usize {
     bytes + (bytes / 4).min(16 << 20)
 }
 
@@ -58,7 +58,7 @@ impl Workspace {
     }
 
     /// Starts a call that needs `(scratch, zeros)` bytes, and in which the host `waits` or does not.
-    pub(super) fn lease<'a>(&'a mut self, stream: &'a Stream, bytes: (usize, usize), waits: bool) -> Result<Lease<'a>> {
+    pub(crate) fn lease<'a>(&'a mut self, stream: &'a Stream, bytes: (usize, usize), waits: bool) -> Result<Lease<'a>> {
         let device = stream.device();
         let capturing = stream.is_capturing()?;
         let fits = |buffer: &Option<Buffer>, bytes| buffer.as_ref().map_or(0, Buffer::len) >= bytes;
@@ -139,7 +139,7 @@ impl Drop for Lease<'_> {
 
 /// Pinned words that a kernel writes to the host, the first one last.
 #[derive(Clone)]
-pub(super) struct Mailbox {
+pub(crate) struct Mailbox {
     words: Buffer,
     pub address_on_device: u64,
 }

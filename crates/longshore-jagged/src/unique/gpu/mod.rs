@@ -1,15 +1,20 @@
-//! The launches of `unique_indices`.
+//! On a GPU. `kernels/unique.cuh` outlines the method.
+
+mod args;
+mod kernels;
+mod layout;
 
 use longshore_runtime::internal::{fill, interrupt};
 use longshore_runtime::{Result, Stream};
 
-use super::Workspace;
-use super::args::Args;
-use super::kernels::Kernels;
-use super::layout::{Layout, Sort};
+use self::args::Args;
+use self::kernels::Kernels;
+use self::layout::{Layout, Sort};
+use super::raw::{UniqueJob, Verdict};
 use crate::array::{Element, View};
 use crate::fault::{STATUS_WORDS, read_status};
-use crate::raw::{Allocate, UniqueJob, Verdict};
+use crate::gpu::Workspace;
+use crate::output::{Allocate, Output};
 
 pub fn reserve(stream: &Stream, workspace: &mut Workspace, index: Element, features: usize, ids: usize) -> Result<()> {
     let kernels = Kernels::of(stream.device(), index);
@@ -21,7 +26,7 @@ pub fn reserve(stream: &Stream, workspace: &mut Workspace, index: Element, featu
 }
 
 /// # Safety
-/// As [`crate::raw::unique_indices`].
+/// As [`super::raw::unique_indices`].
 pub unsafe fn unique_indices(
     stream: &Stream,
     workspace: &mut Workspace,
@@ -38,7 +43,11 @@ pub unsafe fn unique_indices(
         group_starts: job.group_starts.address,
         offsets: batch.offsets.address,
         ids: batch.ids.address,
-        status: if waits { lease.mailbox.address_on_device } else { allocate(Element::I64, STATUS_WORDS)? },
+        status: if waits {
+            lease.mailbox.address_on_device
+        } else {
+            allocate(Output::Status, Element::I64, &[STATUS_WORDS])?
+        },
         seed: fastrand::u64(..),
         batch_size: batch.batch_size as u32,
         ranks: if options.unsorted { 0 } else { layout.args.ranks },
@@ -49,13 +58,13 @@ pub unsafe fn unique_indices(
     lease.mailbox.clear();
     call.count()?;
 
-    call.args.out_lengths = allocate(index, samples)?;
-    call.args.out_offsets = allocate(index, samples + 1)?;
-    call.args.out_unique = allocate(index, ids)?;
-    call.args.out_reverse = allocate(Element::I64, ids)?;
+    call.args.out_lengths = allocate(Output::Lengths, index, &[samples])?;
+    call.args.out_offsets = allocate(Output::Offsets, index, &[samples + 1])?;
+    call.args.out_unique = allocate(Output::Unique, index, &[ids])?;
+    call.args.out_reverse = allocate(Output::Reverse, Element::I64, &[ids])?;
     call.write_outputs()?;
-    call.args.out_counts = if options.counts { allocate(index, ids)? } else { 0 };
-    call.args.out_features = if options.features { allocate(index, ids)? } else { 0 };
+    call.args.out_counts = if options.counts { allocate(Output::Counts, index, &[ids])? } else { 0 };
+    call.args.out_features = if options.features { allocate(Output::Features, index, &[ids])? } else { 0 };
 
     // A host that waits launches only what this batch needs. Otherwise idle kernels return at once.
     let (unique, hashed) = if waits {

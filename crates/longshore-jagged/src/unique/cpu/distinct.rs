@@ -6,8 +6,9 @@
 use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
+use super::part;
 use super::split::{Split, Starts, first_ranks, restorer};
-use super::{CHUNK, Index, part, take};
+use crate::cpu::{CHUNK, Index, take};
 
 pub struct Distinct {
     /// With each chunk's starts. Without it there is one part, whose ids stay in their order.

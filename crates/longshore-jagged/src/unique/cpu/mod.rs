@@ -1,4 +1,9 @@
-//! `unique_indices`. Tables are worked on side by side, and a large one by several workers.
+//! On the CPU. Tables are worked on side by side, and a large one by several workers.
+
+mod crowd;
+mod distinct;
+mod part;
+mod split;
 
 use std::ops::Range;
 
@@ -7,14 +12,15 @@ use longshore_runtime::internal::parallel;
 use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
-use super::distinct::Distinct;
-use super::{Index, check_offsets, for_index, largest, output, take};
-use crate::Options;
+use self::distinct::Distinct;
+use super::Options;
+use super::raw::{UniqueJob, Verdict};
+use crate::cpu::{Index, check_offsets, for_index, largest, output, take};
 use crate::fault::{Fault, Kind, STATUS_WORDS};
-use crate::raw::{Allocate, UniqueJob, Verdict};
+use crate::output::{Allocate, Output};
 
 /// # Safety
-/// As [`crate::raw::unique_indices`].
+/// As [`super::raw::unique_indices`].
 pub unsafe fn unique_indices(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
     // SAFETY: the caller vouches for the memory.
     unsafe { for_index!(job.batch.index(), run(job, allocate)) }
@@ -29,14 +35,14 @@ unsafe fn run<I: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
     let padded = job.verdict == Verdict::LeftOnDevice;
     // SAFETY: the caller vouches for `allocate`.
     let (status, mut out) = unsafe {
-        let status = if padded { output(allocate, STATUS_WORDS)? } else { &mut [] };
+        let status = if padded { output(allocate, Output::Status, STATUS_WORDS)? } else { &mut [] };
         let out = Outputs {
-            lengths: output(allocate, batch.samples())?,
-            offsets: output(allocate, batch.samples() + 1)?,
-            unique: output(allocate, ids.len())?,
-            reverse: output(allocate, ids.len())?,
-            counts: if options.counts { output(allocate, ids.len())? } else { &mut [] },
-            features: if options.features { output(allocate, ids.len())? } else { &mut [] },
+            lengths: output(allocate, Output::Lengths, batch.samples())?,
+            offsets: output(allocate, Output::Offsets, batch.samples() + 1)?,
+            unique: output(allocate, Output::Unique, ids.len())?,
+            reverse: output(allocate, Output::Reverse, ids.len())?,
+            counts: if options.counts { output(allocate, Output::Counts, ids.len())? } else { &mut [] },
+            features: if options.features { output(allocate, Output::Features, ids.len())? } else { &mut [] },
         };
         (status, out)
     };

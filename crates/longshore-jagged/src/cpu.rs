@@ -1,28 +1,19 @@
-//! The operators on the CPU.
+//! What the operators share on the CPU.
 
-mod crowd;
-mod distinct;
-mod part;
-mod sizes;
-mod split;
-mod unique;
-mod weights;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use longshore_runtime::{Error, Result};
 use rayon::prelude::*;
 
-pub(crate) use self::sizes::{explain_sizes, hash_size_cumsum};
-pub(crate) use self::unique::unique_indices;
-pub(crate) use self::weights::{acc_weights_and_counts, explain_reverse};
-use crate::Scalar;
+use crate::array::{Scalar, View};
 use crate::fault::{Fault, Kind};
-use crate::raw::Allocate;
+use crate::output::{Allocate, Output};
 
 /// How many ids a worker takes at a time.
-const CHUNK: usize = 16 << 10;
+pub const CHUNK: usize = 16 << 10;
 
 /// `i32` or `i64`.
-trait Index: Scalar + Ord + Into<i64> + Send + Sync {
+pub trait Index: Scalar + Ord + Into<i64> + Send + Sync {
     const MAX: i64;
 
     /// `value` must fit.
@@ -60,17 +51,17 @@ macro_rules! for_index {
         if $element == $crate::Element::I32 { $function::<i32> $arguments } else { $function::<i64> $arguments }
     };
 }
-use for_index;
+pub(crate) use for_index;
 
 /// # Safety
 /// `allocate` gives host memory that nothing else uses during `'a`.
-unsafe fn output<'a, T: Scalar>(allocate: Allocate, len: usize) -> Result<&'a mut [T]> {
-    let address = allocate(T::ELEMENT, len)?;
-    // SAFETY: the caller vouches for the memory. An empty array's address may be anything.
-    Ok(if len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(address as *mut T, len) } })
+pub unsafe fn output<'a, T: Scalar>(allocate: Allocate, name: Output, len: usize) -> Result<&'a mut [T]> {
+    let view = View { address: allocate(name, T::ELEMENT, &[len])?, len, element: T::ELEMENT };
+    // SAFETY: the caller vouches for the memory.
+    Ok(unsafe { view.as_mut_slice() })
 }
 
-fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result<(), Fault> {
+pub fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result<(), Fault> {
     let fault = |kind, place: usize, limit| Err(Fault { kind, place, value: offsets[place].get(), limit });
     let samples = offsets.len() - 1;
     if offsets[0].get() != 0 {
@@ -86,16 +77,21 @@ fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result<(),
 }
 
 /// The largest of `ids` as [`Index::unsigned`] sees them.
-fn largest<I: Index>(ids: &[I]) -> Option<usize> {
+pub fn largest<I: Index>(ids: &[I]) -> Option<usize> {
     ids.par_chunks(CHUNK).map(|chunk| chunk.iter().fold(0, |most, id| id.unsigned().max(most))).max()
 }
 
 /// Splits off the next `len` entries, or all that are left.
-fn take<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+pub fn take<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {
     rest.split_off_mut(..len.min(rest.len())).unwrap_or_default()
 }
 
 /// For a fault that was met once, but that was gone when it was looked for.
-pub(crate) fn changed_meanwhile() -> Error {
+pub fn changed_meanwhile() -> Error {
     Error::Invalid("the input changed during the call".into())
+}
+
+/// A Python thread can break the rule against writing the inputs, and must not meet a panic.
+pub fn on_cpu<T>(operator: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(operator)).unwrap_or_else(|_| Err(changed_meanwhile()))
 }

@@ -1,23 +1,44 @@
-//! The safe interface.
+//! `unique_indices`.
+
+mod cpu;
+mod gpu;
+pub(crate) mod raw;
 
 use std::fmt;
 
-use longshore_runtime::internal::scratch;
 use longshore_runtime::{Result, Stream};
 
+use self::raw::{UniqueInputs, Verdict};
+use crate::call::run;
 use crate::fault::read_status;
 use crate::gpu::Workspace;
-use crate::raw::{self, Allocate, UniqueInputs, Verdict};
-use crate::{Array, Options};
+use crate::output::Output;
+use crate::{Array, Tables};
 
-/// The embedding tables of `T` features. Both arrays have `T + 1` entries of the indices' type.
-#[derive(Clone, Debug)]
-pub struct Tables {
-    /// Each feature's first key, and the end of the last table. Features that share a table have
-    /// the same first key. The last table may hold ids past its end.
-    pub hash_size_cumsum: Array,
-    /// Where each group of features starts, from 0 to `T`. Spare groups are empty.
-    pub hash_size_offsets: Array,
+/// What [`unique_indices`] gives beyond FBGEMM's results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub(crate) unsorted: bool,
+    pub(crate) counts: bool,
+    pub(crate) features: bool,
+}
+
+impl Options {
+    /// Lets each table's unique ids come in any order, which is faster for very large tables. The
+    /// tables stay in order.
+    pub fn unsorted(self, unsorted: bool) -> Self {
+        Self { unsorted, ..self }
+    }
+
+    /// Also says how often each unique id occurs.
+    pub fn counts(self, counts: bool) -> Self {
+        Self { counts, ..self }
+    }
+
+    /// Also gives the lowest feature that holds each unique id.
+    pub fn features(self, features: bool) -> Self {
+        Self { features, ..self }
+    }
 }
 
 /// A batch without its repeats. Every array but `reverse` has the indices' type.
@@ -141,68 +162,16 @@ fn deduplicate(
     let (len, mut outputs) = run(stream, &arrays, |allocate| unsafe {
         raw::unique_indices(stream, workspace, inputs, options, verdict, allocate)
     })?;
-    let status = (verdict == Verdict::LeftOnDevice).then(&mut outputs);
+    for (_, output) in outputs.0.iter_mut().filter(|(name, _)| name.goes_by_unique_id()) {
+        *output = output.first(len)?;
+    }
     let found = Unique {
-        lengths: outputs(),
-        offsets: outputs(),
-        unique: outputs().first(len)?,
-        reverse: outputs(),
-        counts: options.counts.then(|| outputs().first(len)).transpose()?,
-        features: options.features.then(|| outputs().first(len)).transpose()?,
+        lengths: outputs.take(Output::Lengths),
+        offsets: outputs.take(Output::Offsets),
+        unique: outputs.take(Output::Unique),
+        reverse: outputs.take(Output::Reverse),
+        counts: outputs.optional(Output::Counts),
+        features: outputs.optional(Output::Features),
     };
-    Ok((found, status))
-}
-
-/// FBGEMM's `jagged_hash_size_cumsum`: a table for each feature, just large enough for its ids.
-///
-/// It waits once, to learn whether the input was valid.
-pub fn hash_size_cumsum(stream: &Stream, offsets: &Array, indices: &Array, batch_size: usize) -> Result<Tables> {
-    let views = (offsets.view("offsets", stream.device())?, indices.view("indices", stream.device())?);
-    // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.
-    let ((), mut outputs) = run(stream, &[offsets, indices], |allocate| unsafe {
-        raw::hash_size_cumsum(stream, views.0, views.1, batch_size, allocate)
-    })?;
-    Ok(Tables { hash_size_cumsum: outputs(), hash_size_offsets: outputs() })
-}
-
-/// FBGEMM's `jagged_acc_weights_and_counts`: for each unique id, the sum of its weights and then its
-/// count, as `f32`.
-///
-/// A count is exact, and rounded once. A sum of `n` weights is within `n * 2^-24` times the sum of
-/// their magnitudes, and on a GPU its last bits may differ from run to run. It waits once, to learn
-/// whether `reverse` was in range.
-pub fn acc_weights_and_counts(stream: &Stream, weights: &Array, reverse: &Array, num_unique: usize) -> Result<Array> {
-    let views = (weights.view("weights", stream.device())?, reverse.view("reverse", stream.device())?);
-    // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.
-    let ((), mut outputs) = run(stream, &[weights, reverse], |allocate| unsafe {
-        raw::acc_weights_and_counts(stream, views.0, views.1, num_unique, allocate)
-    })?;
-    Ok(outputs())
-}
-
-/// Runs `operator` once its inputs are written, and keeps its arrays until the stream has passed it.
-/// The function that it returns gives one output after another.
-fn run<T, F>(stream: &Stream, inputs: &[&Array], operator: F) -> Result<(T, impl FnMut() -> Array + use<T, F>)>
-where
-    F: FnOnce(Allocate) -> Result<T>,
-{
-    // Asking refuses a GPU in a forked child, before any lock that the fork may have left held.
-    let (device, capturing) = (stream.device(), stream.is_capturing()?);
-    inputs.iter().try_for_each(|input| input.order_before(stream))?;
-    let mut outputs = Vec::new();
-    let result = operator(&mut |element, len| {
-        // Freeing an allocation would wait for the GPU; scratch memory is reused instead.
-        let bytes = len * element.bytes();
-        let buffer = if device.is_cpu() { device.allocate(bytes) } else { scratch(device, bytes) }?;
-        let address = buffer.address();
-        // SAFETY: only this operator writes it, and its readers wait for `written`.
-        outputs.push(unsafe { Array::from_buffer(buffer, element) }?);
-        Ok(address)
-    });
-    stream.hold(inputs.iter().copied().chain(&outputs).cloned().collect::<Vec<_>>())?;
-    let result = result?;
-    let written = (!capturing).then(|| stream.record()).transpose()?;
-    outputs.iter_mut().for_each(|output| output.written = written.clone());
-    let mut outputs = outputs.into_iter();
-    Ok((result, move || outputs.next().expect("the operator allocated it")))
+    Ok((found, outputs.optional(Output::Status)))
 }

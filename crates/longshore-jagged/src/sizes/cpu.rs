@@ -1,24 +1,25 @@
-//! `hash_size_cumsum`.
+//! On the CPU.
 
 use longshore_runtime::internal::parallel;
 use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result, Stream};
 use rayon::prelude::*;
 
-use super::{Index, changed_meanwhile, check_offsets, for_index, largest, output};
 use crate::batch::Batch;
+use crate::cpu::{Index, changed_meanwhile, check_offsets, for_index, largest, output};
 use crate::fault::{Fault, Kind};
-use crate::raw::Allocate;
+use crate::output::{Allocate, Output};
 
 /// # Safety
-/// As [`crate::raw::hash_size_cumsum`].
+/// As [`super::raw`].
 pub unsafe fn hash_size_cumsum(batch: &Batch, allocate: Allocate) -> Result<()> {
     unsafe fn run<I: Index>(batch: &Batch, allocate: Allocate) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe {
             let bases = bases::<I>(batch.offsets.as_slice(), batch.ids.as_slice(), batch.batch_size)?;
-            output(allocate, bases.len())?.copy_from_slice(&bases);
-            output(allocate, bases.len())?.iter_mut().zip(0..).for_each(|(start, group)| *start = I::of(group));
+            output(allocate, Output::HashSizeCumsum, bases.len())?.copy_from_slice(&bases);
+            let groups = output(allocate, Output::HashSizeOffsets, bases.len())?;
+            groups.iter_mut().zip(0..).for_each(|(start, group)| *start = I::of(group));
         }
         Ok(())
     }

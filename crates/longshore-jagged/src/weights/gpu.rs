@@ -1,19 +1,46 @@
-//! The launches of `acc_weights_and_counts`.
+//! On a GPU.
 
+use bytemuck::{Pod, Zeroable};
 use longshore_runtime::internal::fill;
 use longshore_runtime::{Result, Stream};
 
-use super::Workspace;
-use super::args::WeightArgs;
-use super::kernels::Kernels;
-use crate::array::View;
-use crate::cpu;
+use super::cpu;
+use crate::array::{Element, View};
+use crate::gpu::{Step, Workspace, step, type_name, variant};
+
+/// `WeightArgs` in `weights.cuh`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct WeightArgs {
+    weights: u64,
+    reverse: u64,
+    totals: u64,
+    verdict: u64,
+    progress: u64,
+    id_count: u32,
+    unique_count: u32,
+    whole_counts: u32,
+    unused: u32,
+}
+
+fn adder((index, weight): (Element, Element)) -> Step<WeightArgs> {
+    let weight = match weight {
+        Element::F16 => "Half",
+        Element::Bf16 => "BrainFloat",
+        other => type_name(other),
+    };
+    step!("weights_add", ["cache.cuh", "weights.cuh"], index, 256, 4).define("WEIGHT", weight)
+}
+
+fn rounder(index: Element) -> Step<WeightArgs> {
+    step!("weights_round", ["weights.cuh"], index, 256, 1)
+}
 
 /// Up to here a float holds every whole number, so it can count without rounding.
 const EXACT_IN_A_FLOAT: usize = 1 << f32::MANTISSA_DIGITS;
 
 /// # Safety
-/// As [`crate::raw::acc_weights_and_counts`].
+/// As [`super::raw`].
 pub unsafe fn acc_weights_and_counts(
     stream: &Stream,
     workspace: &mut Workspace,
@@ -27,8 +54,7 @@ pub unsafe fn acc_weights_and_counts(
 
 unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], whole_counts: bool) -> Result<()> {
     let [weights, reverse, totals] = arrays;
-    let kernels = Kernels::of(stream.device(), reverse.element);
-    let (add, round) = (kernels.weights_add(weights.element), &kernels.weights_round);
+    let add = variant(stream.device(), (reverse.element, weights.element), adder);
     let unique = totals.len / 2;
     let mut lease = workspace.lease(stream, (0, 8), true)?;
     let args = WeightArgs {
@@ -48,6 +74,7 @@ unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], 
         fill(stream, &totals.as_buffer(stream.device())?, 0)?;
         add.launch(stream, add.tiles(reverse.len), &args)?;
         if whole_counts {
+            let round = variant(stream.device(), reverse.element, rounder);
             round.launch(stream, round.tiles(unique), &args)?;
         }
     }
@@ -62,6 +89,16 @@ unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], 
 mod tests {
     use super::*;
     use crate::Array;
+
+    #[test]
+    fn every_kernel_compiles_for_every_architecture() {
+        for index in [Element::I32, Element::I64] {
+            for weight in [Element::F16, Element::Bf16, Element::F32, Element::F64] {
+                adder((index, weight)).compile_everywhere();
+            }
+            rounder(index).compile_everywhere();
+        }
+    }
 
     /// A batch that needs them is too large for the virtual GPU. This one still passes its grid's cap.
     #[test]

@@ -5,8 +5,9 @@
 use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
+use super::part;
 use super::split::{Split, first_ranks, restorer};
-use super::{CHUNK, largest, part, take};
+use crate::cpu::{CHUNK, largest, take};
 
 type Runs<'a> = [&'a mut [i64]];
 

@@ -125,8 +125,8 @@ impl Layout {
 
 #[cfg(test)]
 mod tests {
-    use super::super::workspace::with_room_to_grow;
     use super::*;
+    use crate::gpu::workspace::with_room_to_grow;
 
     fn sizes() -> impl Iterator<Item = usize> {
         (0..31).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << power >> 1]).chain([i32::MAX as usize])

@@ -1,20 +1,20 @@
-//! `acc_weights_and_counts`.
+//! On the CPU.
 
 use half::{bf16, f16};
 use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result, Stream};
 
-use super::{Index, changed_meanwhile, for_index, output};
 use crate::array::View;
+use crate::cpu::{Index, changed_meanwhile, for_index};
 use crate::{Element, Scalar};
 
 /// # Safety
-/// As [`crate::raw::acc_weights_and_counts`].
+/// As [`super::raw`].
 pub unsafe fn acc_weights_and_counts(weights: View, reverse: View, totals: View) -> Result<()> {
     unsafe fn run<I: Index>(weights: View, reverse: View, totals: View) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            let (reverse, totals) = (reverse.as_slice::<I>(), output(&mut |_, _| Ok(totals.address), totals.len)?);
+            let (reverse, totals) = (reverse.as_slice::<I>(), totals.as_mut_slice());
             match weights.element {
                 Element::F16 => add_up::<f16, I>(weights.as_slice(), reverse, totals),
                 Element::Bf16 => add_up::<bf16, I>(weights.as_slice(), reverse, totals),

@@ -6,7 +6,8 @@
 use longshore_runtime::internal::vectors::{self, Refused};
 use rayon::prelude::*;
 
-use super::{CHUNK, Index, crowd, part, take};
+use super::{crowd, part};
+use crate::cpu::{CHUNK, Index, take};
 
 const MOST_PARTS: usize = 256;
 const IDS_PER_PART: usize = 1024;

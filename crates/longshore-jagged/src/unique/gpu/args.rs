@@ -59,34 +59,3 @@ pub struct SortArgs {
     pub counter_count: u32,
     pub level: u32,
 }
-
-/// `SizeArgs` in `sizes.cuh`.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct SizeArgs {
-    pub offsets: u64,
-    pub ids: u64,
-    pub out_bases: u64,
-    pub out_groups: u64,
-    pub verdict: u64,
-    pub sizes: u64,
-    pub id_count: u32,
-    pub feature_count: u32,
-    pub batch_size: u32,
-    pub run: u32,
-}
-
-/// `WeightArgs` in `weights.cuh`.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct WeightArgs {
-    pub weights: u64,
-    pub reverse: u64,
-    pub totals: u64,
-    pub verdict: u64,
-    pub progress: u64,
-    pub id_count: u32,
-    pub unique_count: u32,
-    pub whole_counts: u32,
-    pub unused: u32,
-}
