@@ -69,7 +69,7 @@ LS_KERNEL(count, Args, THREADS) {
     u32 before[EACH], in_span = 0, wanted = 0;
     FOR_EACH(k) {
       const u32 set = __popc(cell[k].bits[0]) + __popc(cell[k].bits[1]) + __popc(cell[k].bits[2]);
-      const u32 running = wave_running_sum(set);
+      const u32 running = ls::wave_prefix_sum(set);
       before[k] = in_span + running - set;
       in_span += ls::shuffle(running, ls::WAVE - 1);
       wanted |= u32(set || cell[k].rank) << k;

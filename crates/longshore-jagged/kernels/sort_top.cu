@@ -33,7 +33,7 @@ LS_KERNEL(sort_top, SortArgs, THREADS) {
       __syncthreads();
     }
     UNROLLED for (u32 n = 0; n < OWN; ++n) {
-      const u32 place = wave_sum(smaller[n]);
+      const u32 place = ls::wave_sum(smaller[n]);
       if (first + n < items && ls::lane() == 0) args.sorted[place] = key[n];
     }
   }

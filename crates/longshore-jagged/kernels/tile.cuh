@@ -50,24 +50,6 @@ LS_DEVICE u32 range_of(const T* starts, u32 count, T value) {
   return partition_point(1, count, [&](u32 r) { return starts[r] <= value; }) - 1;
 }
 
-// The sum of `value` over this lane and those below it.
-template <class T>
-LS_DEVICE T wave_running_sum(T value) {
-  UNROLLED for (u32 step = 1; step < ls::WAVE; step *= 2) {
-    const T below = ls::shuffle(value, (ls::lane() - step) % ls::WAVE);
-    if (ls::lane() >= step) value += below;
-  }
-  return value;
-}
-
-template <class T>
-LS_DEVICE T wave_sum(T value) {
-  UNROLLED for (u32 step = 1; step < ls::WAVE; step *= 2) {
-    value += ls::shuffle(value, ls::lane() ^ step);
-  }
-  return value;
-}
-
 template <class T>
 struct Sums {
   T before;  // over the threads below this one
@@ -79,12 +61,12 @@ template <class T>
 LS_DEVICE Sums<T> block_sums(T value) {
   constexpr u32 WAVES = THREADS / ls::WAVE;
   __shared__ T of_wave[WAVES];
-  const T running = wave_running_sum(value);
+  const T running = ls::wave_prefix_sum(value);
   if (ls::lane() == ls::WAVE - 1) of_wave[ls::wave()] = running;
   __syncthreads();
   const T own = ls::lane() < WAVES ? of_wave[ls::lane()] : T(0);
   __syncthreads();
-  const T waves = wave_running_sum(own);
+  const T waves = ls::wave_prefix_sum(own);
   const T before_wave = ls::shuffle(waves - own, ls::wave());
   return {before_wave + running - value, ls::shuffle(waves, WAVES - 1)};
 }

@@ -4,25 +4,6 @@
 #include "cache.cuh"
 #include "weights.cuh"
 
-struct Half {
-  u16 bits;
-};
-struct BrainFloat {
-  u16 bits;
-};
-
-LS_DEVICE float as_float(float weight) { return weight; }
-LS_DEVICE float as_float(double weight) { return float(weight); }
-LS_DEVICE float as_float(BrainFloat weight) { return __uint_as_float(u32(weight.bits) << 16); }
-
-// The run-time compilers have no header for halves.
-LS_DEVICE float as_float(Half weight) {
-  const u32 exponent = weight.bits >> 10 & 31, fraction = weight.bits & 1023;
-  const float size = exponent == 0 ? float(fraction) / (1 << 24)
-                                   : __uint_as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
-  return weight.bits >> 15 ? -size : size;
-}
-
 LS_DEVICE void record(const WeightArgs& args, u32 rank, float sum, u32 count) {
   Total& total = args.totals[rank];
   if (args.whole_counts) {
@@ -56,14 +37,14 @@ LS_KERNEL(weights_add, WeightArgs, THREADS) {
     FOR_EACH(k) {
       const bool valid = as_unsigned(index[k]) < args.unique_count;
       const u32 rank = valid && item(tile, k) < args.id_count ? u32(index[k]) : VACANT;
-      float sum = as_float(weight[k]);
+      float sum = float(weight[k]);
       u32 count = rank != VACANT;
 
       // Floats that meet in shared memory take turns, so a crowd is added up in the wave first.
       const bool with_first_lane = rank == ls::shuffle(rank, 0);
       const u32 crowd = __popcll(ls::ballot(with_first_lane));
       if (crowd >= 4) {
-        const float crowd_sum = wave_sum(with_first_lane ? sum : 0.0f);
+        const float crowd_sum = ls::wave_sum(with_first_lane ? sum : 0.0f);
         if (with_first_lane) sum = crowd_sum, count *= ls::lane() == 0 ? crowd : 0;
       }
       if (count == 0) continue;

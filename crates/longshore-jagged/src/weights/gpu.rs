@@ -24,12 +24,7 @@ struct WeightArgs {
 }
 
 fn adder((index, weight): (Element, Element)) -> Step<WeightArgs> {
-    let weight = match weight {
-        Element::F16 => "Half",
-        Element::Bf16 => "BrainFloat",
-        other => type_name(other),
-    };
-    step!("weights_add", ["cache.cuh", "weights.cuh"], index, 256, 4).define("WEIGHT", weight)
+    step!("weights_add", ["cache.cuh", "weights.cuh"], index, 256, 4).define("WEIGHT", type_name(weight))
 }
 
 fn rounder(index: Element) -> Step<WeightArgs> {
