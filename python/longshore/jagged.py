@@ -1,7 +1,7 @@
-"""Drops repeated ids from a jagged batch, with the results of FBGEMM's operators.
+"""Drops repeated ids from a jagged batch, with the results of FBGEMM's operators, and gives each id its row again.
 
-Arrays have one dimension and lie on one device, and results are of the kind that came in. Work goes on `stream`,
-by default torch's current one, and is over when that stream is.
+Arrays lie on one device, and all but rows have one dimension. Results are of the kind that came in. Work goes on
+`stream`, by default torch's current one, and is over when that stream is.
 """
 
 import sys
@@ -12,7 +12,7 @@ from typing import Any
 
 from longshore import _native
 
-__all__ = ["Deduplicator", "Enqueued", "acc_weights_and_counts", "hash_size_cumsum", "unique_indices"]
+__all__ = ["Deduplicator", "Enqueued", "acc_weights_and_counts", "expand", "hash_size_cumsum", "sum_rows", "unique_indices"]
 
 
 def unique_indices(
@@ -67,6 +67,34 @@ def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, strea
         return _native.acc_weights_and_counts(weights, reverse, num_unique)
     with _on(stream, weights, reverse):
         return _native.acc_weights_and_counts(weights, reverse, num_unique)
+
+
+def expand(rows: Any, reverse: Any, *, stream: Any = None) -> Any:
+    """`rows[reverse]`, for rows of float32, float16 or bfloat16 in two dimensions. Its gradient is `sum_rows`.
+
+    It never waits. An entry of `reverse` that is out of range raises `IndexError` at once on the CPU. On a GPU it
+    gives a row of zeros, and once the GPU has met it, the next call of this or of `sum_rows` there raises.
+    """
+    if stream is not None:
+        with _on(stream, rows, reverse):
+            return expand(rows, reverse)
+    if _is_watched(rows):
+        return _operators().expand(rows, reverse)
+    return _native.expand(rows, reverse)
+
+
+def sum_rows(values: Any, reverse: Any, num_unique: int, *, stream: Any = None) -> Any:
+    """Adds row i of `values` to row `reverse[i]` of `num_unique` rows of zeros. Its gradient is `expand`.
+
+    Sums are kept in float32 and rounded once, and are the same in every run. It never waits. An entry of `reverse`
+    that is out of range adds to nothing, and is raised as `expand` raises it.
+    """
+    if stream is not None:
+        with _on(stream, values, reverse):
+            return sum_rows(values, reverse, num_unique)
+    if _is_watched(values):
+        return _operators().sum_rows(values, reverse, num_unique)
+    return _native.sum_rows(values, reverse, num_unique)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +184,26 @@ class Deduplicator:
             return _native.unique_indices(arrays, *options, self._workspace, wait)
         with _on(stream, *arrays):
             return _native.unique_indices(arrays, *options, self._workspace, wait)
+
+
+def _is_watched(array: Any) -> bool:
+    """Whether autograd, a compiler or a mode has to see a call on it. Others are spared the dispatcher's time."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return False
+    return bool(
+        torch.compiler.is_compiling()
+        or array.requires_grad
+        or type(array) is not torch.Tensor
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _operators() -> Any:
+    import longshore.torch_ops  # noqa: F401
+
+    return sys.modules["torch"].ops.longshore
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Importing this defines index dedup as PyTorch operators, which `torch.compile` and `torch.export` can trace.
 
 `torch.ops.longshore.jagged_unique_indices`, `jagged_hash_size_cumsum` and `jagged_acc_weights_and_counts` have the
-signatures of FBGEMM's operators of those names. None of them has a gradient.
+signatures of FBGEMM's operators of those names. None of them has a gradient. `expand` and `sum_rows` are those of
+`longshore.jagged`, and each is the other's gradient.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longshore import jagged
+from longshore import _native, jagged
 
 __all__: list[str] = []
 
@@ -37,6 +38,8 @@ class _Operator(NamedTuple):
     signature: str
     kernel: Callable[..., Any]
     fake: Callable[..., Any]
+    # Left to itself, autograd says that an output requires a gradient, and then silently gives the inputs none.
+    autograd: Callable[..., Any] = torch.library.fallthrough_kernel
 
 
 _OPERATORS = {
@@ -59,18 +62,70 @@ _OPERATORS = {
 }
 # ROCm's torch calls its GPUs CUDA too.
 _DEVICES = "CPU", "CUDA"
-# Left to itself, autograd says that an output requires a gradient, and then silently gives the inputs none.
-_NO_GRADIENT = torch.library.fallthrough_kernel
+
+
+def _fake_expand(rows: Any, reverse: Any) -> Any:
+    return rows.new_empty((reverse.shape[0], *rows.shape[1:]))
+
+
+def _fake_sum_rows(values: Any, reverse: Any, num_unique: int) -> Any:
+    return values.new_empty((num_unique, *values.shape[1:]))
+
+
+class _Expand(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, rows: Any, reverse: Any) -> Any:
+        ctx.save_for_backward(reverse)
+        ctx.save_for_forward(reverse)
+        with torch._C._AutoDispatchBelowAutograd():
+            expanded = torch.ops.longshore.expand.default(rows, reverse)
+        ctx.num_unique = rows.shape[0]
+        return expanded
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return torch.ops.longshore.sum_rows.default(gradient, *ctx.saved_tensors, ctx.num_unique), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Any, _: None) -> Any:
+        return torch.ops.longshore.expand.default(tangent, *ctx.saved_tensors)
+
+
+class _SumRows(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, values: Any, reverse: Any, num_unique: int) -> Any:
+        ctx.save_for_backward(reverse)
+        ctx.save_for_forward(reverse)
+        ctx.num_unique = num_unique
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.longshore.sum_rows.default(values, reverse, num_unique)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None, None]:
+        return torch.ops.longshore.expand.default(gradient, *ctx.saved_tensors), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Any, *_: None) -> Any:
+        return torch.ops.longshore.sum_rows.default(tangent, *ctx.saved_tensors, ctx.num_unique)
+
+
+_ON_ROWS = {
+    "expand": _Operator("(Tensor rows, Tensor reverse) -> Tensor", _native.expand, _fake_expand, _Expand.apply),
+    "sum_rows": _Operator(
+        "(Tensor values, Tensor reverse, SymInt num_unique) -> Tensor", _native.sum_rows, _fake_sum_rows, _SumRows.apply
+    ),
+}
 
 
 def _define() -> Any:
     library = torch.library.Library("longshore", "FRAGMENT")
-    for name, operator in _OPERATORS.items():
-        # They wait for the GPU, which keeps them out of the graphs that the compiler captures.
-        library.define(name + operator.signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    for name, operator in (_OPERATORS | _ON_ROWS).items():
+        # The others wait for the GPU, which keeps them out of the graphs that the compiler captures.
+        waits = () if name in _ON_ROWS else (torch.Tag.cudagraph_unsafe,)
+        library.define(name + operator.signature, tags=(torch.Tag.pt2_compliant_tag, *waits))
         for device in _DEVICES:
             library.impl(name, operator.kernel, device)
-        library.impl(name, _NO_GRADIENT, "Autograd")
+        library.impl(name, operator.autograd, "Autograd")
         torch.library.register_fake(f"longshore::{name}", operator.fake, lib=library)
     return library
 

@@ -30,6 +30,8 @@ impl Argument {
     pub const OFFSETS: Self = Self { name: "offsets", counts: ("samples", 1) };
     pub const INDICES: Self = Self { name: "indices", counts: ("ids", 0) };
     pub const WEIGHTS: Self = Self { name: "weights", counts: ("weights", 0) };
+    pub const ROWS: Self = Self { name: "rows", counts: ("rows", 0) };
+    pub const VALUES: Self = Self { name: "values", counts: ("rows", 0) };
     pub const REVERSE: Self = Self { name: "reverse", counts: ("ids", 0) };
 
     /// The operators check this themselves. A binding asks first, so as not to copy what they would refuse.

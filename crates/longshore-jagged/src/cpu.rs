@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use longshore_runtime::{Error, Result};
 use rayon::prelude::*;
+use rustix::mm::{Advice, madvise};
 
 use crate::array::{Scalar, View};
 use crate::fault::{Fault, Kind};
@@ -79,6 +80,38 @@ pub fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result
 /// The largest of `ids` as [`Index::unsigned`] sees them.
 pub fn largest<I: Index>(ids: &[I]) -> Option<usize> {
     ids.par_chunks(CHUNK).map(|chunk| chunk.iter().fold(0, |most, id| id.unsigned().max(most))).max()
+}
+
+/// Refuses the first entry of `reverse` that is none of the `rows`.
+pub fn check_reverse<I: Index>(reverse: &[I], rows: usize) -> Result<()> {
+    if largest(reverse).is_none_or(|largest| largest < rows) {
+        return Ok(());
+    }
+    let place = reverse.iter().position(|row| row.unsigned() >= rows).ok_or_else(changed_meanwhile)?;
+    Err(Error::OutOfRange(format!("reverse: entry {place} is {}, but there are {rows} rows", reverse[place].get())))
+}
+
+/// Starts to fetch a row that is needed soon. The processor cannot guess where the next one lies.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch<T>(row: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in row.chunks(64 / size_of::<T>()).take(8) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+}
+
+/// Asks for huge pages under a large output, as numpy does. Faulting in small ones takes longer than writing them.
+pub fn prefer_huge_pages<T>(output: &mut [T]) {
+    const HUGE: usize = 2 << 20;
+    let bytes = output.as_mut_ptr_range();
+    let (start, end) = (bytes.start.addr().next_multiple_of(HUGE), bytes.end.addr() / HUGE * HUGE);
+    if start < end {
+        // SAFETY: the pages lie within the output, and the advice changes no byte. It may be refused.
+        let _ = unsafe { madvise(bytes.start.with_addr(start).cast(), end - start, Advice::LinuxHugepage) };
+    }
 }
 
 /// Splits off the next `len` entries, or all that are left.

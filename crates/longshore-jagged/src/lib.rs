@@ -1,5 +1,7 @@
 //! Drops repeated ids from a jagged batch, with the results of FBGEMM's operators.
 //!
+//! After the lookup, [`expand()`] gives each id its row again, and [`sum_rows()`] is its gradient.
+//!
 //! ```
 //! use longshore_jagged::{Array, Options, Tables, unique_indices};
 //! use longshore_runtime::{Device, Stream};
@@ -27,6 +29,8 @@
 //!   and remembers nothing about them.
 //! - **The host waits only for the count**, which a kernel writes to pinned memory before the
 //!   outputs are written. [`Deduplicator::enqueue`] does not wait at all.
+//! - **Rows are summed without atomics.** The ids' positions are sorted by row, and each thread adds up an
+//!   equal share. So hot ids cost nothing extra, and every run gives the same bits.
 //! - **Kernels check what they read.** Bad input becomes an error, never a stray access. What was
 //!   checked stays so, because safe code cannot change an [`Array`].
 
@@ -34,16 +38,21 @@ mod array;
 mod batch;
 mod call;
 mod cpu;
+mod expand;
 mod fault;
 mod gpu;
 mod output;
+mod rows;
 mod sizes;
+mod sum_rows;
 mod unique;
 mod weights;
 
 pub use array::{Array, Element, Scalar};
 pub use batch::Tables;
+pub use expand::expand;
 pub use sizes::hash_size_cumsum;
+pub use sum_rows::sum_rows;
 pub use unique::{Deduplicator, Enqueued, Options, Unique, unique_indices};
 pub use weights::acc_weights_and_counts;
 
@@ -58,10 +67,13 @@ pub use weights::acc_weights_and_counts;
 pub mod internal {
     pub use crate::array::View;
     pub use crate::batch::Argument;
+    pub use crate::expand::raw as expand;
     pub use crate::fault::{STATUS_WORDS, read_status};
     pub use crate::gpu::Workspace;
     pub use crate::output::{Allocate, Made, Output};
+    pub use crate::rows::Rows;
     pub use crate::sizes::raw as hash_size_cumsum;
+    pub use crate::sum_rows::raw as sum_rows;
     pub use crate::unique::raw::{UniqueInputs, Verdict, reserve, unique_indices};
     pub use crate::weights::raw as acc_weights_and_counts;
 }

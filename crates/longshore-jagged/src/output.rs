@@ -18,6 +18,10 @@ pub enum Output {
     HashSizeCumsum,
     HashSizeOffsets,
     Totals,
+    /// The result of `expand` or `sum_rows`.
+    Rows,
+    /// Working memory, which the caller may reuse once the stream has passed the call.
+    Scratch,
 }
 
 impl Output {
@@ -30,6 +34,26 @@ impl Output {
 /// Gives the address of a new, contiguous output of this type and shape. An operator asks only once the GPU has
 /// something to do meanwhile, if it can.
 pub type Allocate<'a> = &'a mut dyn FnMut(Output, Element, &[usize]) -> Result<u64>;
+
+/// Where arrays in working memory start.
+const ALIGNMENT: usize = 256;
+
+/// The address of this much working memory.
+pub(crate) fn scratch(allocate: Allocate, bytes: usize) -> Result<u64> {
+    let address = allocate(Output::Scratch, Element::I64, &[(bytes + ALIGNMENT).div_ceil(8)])?;
+    Ok(address.next_multiple_of(ALIGNMENT as u64))
+}
+
+/// Hands out aligned addresses, one array after another.
+pub(crate) struct Arena(pub u64);
+
+impl Arena {
+    pub fn take(&mut self, entries: usize, entry_bytes: usize) -> u64 {
+        let address = self.0;
+        self.0 += (entries * entry_bytes).next_multiple_of(ALIGNMENT) as u64;
+        address
+    }
+}
 
 /// The arrays that were allocated for a call.
 pub struct Made<T>(pub Vec<(Output, T)>);

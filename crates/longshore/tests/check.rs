@@ -42,6 +42,8 @@ fn one_wrong_bit_fails_it() {
         ("copy_rows", "plain pool by kernel, "),
         ("decode_rows", "lossy4 pool by kernel, "),
         ("write_outputs", "unique_indices, enqueued"),
+        ("expand", "expand"),
+        ("sum_chunks", "sum_rows"),
     ] {
         let (status, out, error) = check(&["--only", name], &[("VGPU_FAULTY_KERNEL", kernel)]);
         assert_eq!((status, error.trim()), (1, "error: 1 of 1 checks failed"), "{out}");

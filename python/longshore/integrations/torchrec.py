@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from longshore.torch_ops import _DEVICES, _NO_GRADIENT, _OPERATORS
+from longshore.torch_ops import _DEVICES, _OPERATORS
 
 __all__ = ["disable", "enable"]
 
@@ -30,7 +30,7 @@ def enable() -> None:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for device in _DEVICES:
                 _library.impl(name, operator.kernel, device, allow_override=True)
-            _library.impl(name, _NO_GRADIENT, "Autograd", allow_override=True)
+            _library.impl(name, operator.autograd, "Autograd", allow_override=True)
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"fbgemm::{name}", "Meta"):
             # `torch.library.register_fake` accepts fake kernels only from the module that FBGEMM names for them.
             fakes = torch._library.simple_registry.singleton.find(f"fbgemm::{name}").fake_impl

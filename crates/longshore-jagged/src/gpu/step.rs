@@ -13,10 +13,8 @@ use crate::Element;
 /// The [`Step`] in `kernels/<name>.cu`, for indices of this type, which includes `tile.cuh` and these headers.
 macro_rules! step {
     ($name:literal, [$($header:literal),*], $index:expr, $threads:expr, $each:expr) => {{
-        let source = longshore_runtime::Source::new($name, step!(@ $name, ".cu"))
-            .header("tile.cuh", step!(@ "tile.cuh"))
-            $(.header($header, step!(@ $header)))*;
-        $crate::gpu::Step::new(source, $index, $threads, $each)
+        let headers = &[("tile.cuh", step!(@ "tile.cuh")), $(($header, step!(@ $header))),*];
+        $crate::gpu::Step::new(($name, step!(@ $name, ".cu")), headers, $index, $threads, $each)
     }};
     (@ $($part:literal),+) => {
         include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $($part),+))
@@ -51,27 +49,45 @@ where
     known[place].1
 }
 
+/// A name and a text.
+type File = (&'static str, &'static str);
+
 /// One kernel, with `threads` to a block and `each` items to a thread.
 pub struct Step<A> {
-    source: Source,
+    kernel: File,
+    headers: &'static [File],
+    defines: Vec<(&'static str, String)>,
     threads: usize,
     each: usize,
     compiled: OnceLock<Kernel<A>>,
 }
 
 impl<A: Pod> Step<A> {
-    pub fn new(source: Source, index: Element, threads: usize, each: usize) -> Self {
-        let source = source.define("INDEX", type_name(index)).define("THREADS", threads).define("EACH", each);
-        Self { source, threads, each, compiled: OnceLock::new() }
+    pub fn new(kernel: File, headers: &'static [File], index: Element, threads: usize, each: usize) -> Self {
+        let step = Self { kernel, headers, defines: Vec::new(), threads, each, compiled: OnceLock::new() };
+        step.define("INDEX", type_name(index)).define("THREADS", threads).define("EACH", each)
     }
 
-    pub fn define(self, name: &str, value: impl Display) -> Self {
-        Self { source: self.source.define(name, value), ..self }
+    pub fn define(mut self, name: &'static str, value: impl Display) -> Self {
+        self.defines.push((name, value.to_string()));
+        self
+    }
+
+    fn source(&self, appendix: &str) -> Source {
+        let source = Source::new(self.kernel.0, [self.kernel.1, appendix].concat());
+        let source = self.headers.iter().fold(source, |source, &(name, text)| source.header(name, text));
+        self.defines.iter().fold(source, |source, (name, value)| source.define(*name, value))
     }
 
     #[cfg(test)]
     pub fn compile_everywhere(&self) {
-        longshore_testing::compile_everywhere::<A>(&self.source);
+        self.compile_with("");
+    }
+
+    /// The same, with the checks of `longshore_testing::twin!`.
+    #[cfg(test)]
+    pub fn compile_with(&self, twin: &str) {
+        longshore_testing::compile_everywhere::<A>(&self.source(twin));
     }
 
     /// How many blocks' worth `items` are.
@@ -79,10 +95,15 @@ impl<A: Pod> Step<A> {
         items.div_ceil(self.threads * self.each)
     }
 
+    /// How many blocks have this many threads.
+    pub fn blocks(&self, threads: usize) -> usize {
+        threads.div_ceil(self.threads)
+    }
+
     pub fn compile(&self, device: Device) -> Result<&Kernel<A>> {
         match self.compiled.get() {
             Some(kernel) => Ok(kernel),
-            None => Kernel::compile(device, &self.source).map(|made| self.compiled.get_or_init(|| made)),
+            None => Kernel::compile(device, &self.source("")).map(|made| self.compiled.get_or_init(|| made)),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The arrays that go into an operator.
 
 use longshore::jagged::Element;
-use longshore::jagged::internal::{Argument, View};
+use longshore::jagged::internal::{Argument, Rows, View};
 use longshore::{Device, Stream};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -12,9 +12,10 @@ use crate::error::OrRaise;
 use crate::number::text;
 use crate::torch;
 
-/// A one-dimensional argument, or a contiguous copy of it.
+/// An argument, or a contiguous copy of it.
 pub struct Input<'py> {
     pub name: &'static str,
+    /// All of its entries, as if it had one dimension.
     pub view: View,
     device: Device,
     pub array: Array<'py>,
@@ -22,6 +23,18 @@ pub struct Input<'py> {
 
 impl<'py> Input<'py> {
     pub fn new(argument: Argument, object: &Object<'py>) -> PyResult<Self> {
+        Self::with_dimensions(argument, object, 1)
+    }
+
+    /// An argument of two dimensions.
+    pub fn rows(argument: Argument, object: &Object<'py>) -> PyResult<(Self, Rows)> {
+        let input = Self::with_dimensions(argument, object, 2)?;
+        let (View { address, element, .. }, shape) = (input.view, &input.array.shape);
+        let rows = Rows { address, count: shape[0], width: shape[1], element };
+        Ok((input, rows))
+    }
+
+    fn with_dimensions(argument: Argument, object: &Object<'py>, dimensions: usize) -> PyResult<Self> {
         let name = argument.name;
         let mut array = Array::new(&name, object)?;
         let element = match (array.is_index, array.item_bytes) {
@@ -35,13 +48,16 @@ impl<'py> Input<'py> {
                 other => return Err(PyTypeError::new_err(format!("{name}: its type, {other}, is not supported"))),
             },
         };
-        let &[len] = &array.shape[..] else {
-            let message = format!("{name}: expected one dimension, found shape {:?}", array.shape);
-            return Err(PyValueError::new_err(message));
-        };
-        argument.check_len(len).or_raise()?;
+        if array.shape.len() != dimensions {
+            let expected = if dimensions == 1 { "one dimension" } else { "two dimensions" };
+            return Err(PyValueError::new_err(format!("{name}: expected {expected}, found shape {:?}", array.shape)));
+        }
+        array.shape.iter().try_for_each(|&len| argument.check_len(len)).or_raise()?;
+        let len = array.shape.iter().product();
         if !is_packed(&array) {
-            let copy = object.call_method0(if array.is_tensor { "clone" } else { "copy" })?;
+            // A clone of a transposed tensor is transposed too.
+            let for_tensors = if dimensions == 1 { "clone" } else { "contiguous" };
+            let copy = object.call_method0(if array.is_tensor { for_tensors } else { "copy" })?;
             array = check_made(name, &copy, &array.shape, &array.dtype, array.gpu)?;
         }
         let (view, device) = (View { address: array.address, len, element }, array.gpu.unwrap_or_else(Device::cpu));

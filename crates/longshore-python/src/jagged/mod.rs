@@ -41,9 +41,27 @@ fn acc_weights_and_counts(weights: &Object<'_>, reverse: &Object<'_>, num_unique
     Ok(run(&weights, add)?.1.take(Output::Totals))
 }
 
+#[pyfunction]
+fn expand(rows: &Object<'_>, reverse: &Object<'_>) -> PyResult<Py<PyAny>> {
+    let ((like, rows), reverse) = (Input::rows(Argument::ROWS, rows)?, Input::new(Argument::REVERSE, reverse)?);
+    let (stream, view) = (like.stream_with(&[&reverse])?, reverse.view);
+    // SAFETY: see the module.
+    Ok(run(&like, |allocate| unsafe { raw::expand(&stream, rows, view, allocate) })?.1.take(Output::Rows))
+}
+
+#[pyfunction]
+fn sum_rows(values: &Object<'_>, reverse: &Object<'_>, num_unique: &Object<'_>) -> PyResult<Py<PyAny>> {
+    let ((like, values), reverse) = (Input::rows(Argument::VALUES, values)?, Input::new(Argument::REVERSE, reverse)?);
+    let (stream, view, unique) = (like.stream_with(&[&reverse])?, reverse.view, count("num_unique", num_unique, 0)?);
+    // SAFETY: see the module.
+    Ok(run(&like, |allocate| unsafe { raw::sum_rows(&stream, values, view, unique, allocate) })?.1.take(Output::Rows))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<unique::Workspace>()?;
     module.add_function(wrap_pyfunction!(acc_weights_and_counts, module)?)?;
+    module.add_function(wrap_pyfunction!(expand, module)?)?;
+    module.add_function(wrap_pyfunction!(sum_rows, module)?)?;
     module.add_function(wrap_pyfunction!(hash_size_cumsum, module)?)?;
     module.add_function(wrap_pyfunction!(unique::read_status, module)?)?;
     module.add_function(wrap_pyfunction!(unique::unique_indices, module)?)

@@ -59,7 +59,7 @@ impl<'a> Outputs<'a> {
         let size = if let [len] = shape { len.into_bound_py_any(py)? } else { PyTuple::new(py, shape)?.into_any() };
         let is_usual = element == self.usual.0;
         let dtype = match self.torch {
-            Some(_) if is_usual => self.usual.1.bind(py).clone(),
+            _ if is_usual => self.usual.1.bind(py).clone(),
             Some(torch) => torch.module.bind(py).getattr(element.to_string())?,
             None => element.to_string().into_bound_py_any(py)?,
         };

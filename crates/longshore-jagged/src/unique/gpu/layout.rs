@@ -1,6 +1,7 @@
 //! Where everything lies in the workspace. Its size follows the ids, and never the tables' sizes.
 
 use super::args::{Args, SortArgs};
+use crate::output::Arena;
 
 const CELL_BYTES: usize = 16;
 /// As in `unique.cuh` and `sort.cuh`.
@@ -15,17 +16,6 @@ const SHORTEST_SCAN_TILE: usize = 512;
 /// takes about as long as the launches that hashing adds. The cap keeps a bit's number below 2^31.
 fn cell_capacity(ids: usize) -> usize {
     ((ids << 10).min(64 << 20) + 2 * ids).clamp(4096, 256 << 20) / CELL_BYTES
-}
-
-/// Hands out aligned addresses, one array after another.
-struct Arena(u64);
-
-impl Arena {
-    fn take(&mut self, entries: usize, entry_bytes: usize) -> u64 {
-        let address = self.0;
-        self.0 += (entries * entry_bytes).next_multiple_of(256) as u64;
-        address
-    }
 }
 
 /// A batch's arrays in the workspace.

@@ -1,9 +1,10 @@
 //! The jagged operators, on a table that gets a bitmap and on one that is hashed.
 
 use fastrand::Rng;
+use half::{bf16, f16};
 
 use super::{Outcome, Trial};
-use crate::jagged::{self, Array, Deduplicator, Options, Tables, Unique};
+use crate::jagged::{self, Array, Deduplicator, Options, Scalar, Tables, Unique};
 use crate::{Result, Stream};
 
 /// Of each feature's table. The first two share theirs.
@@ -18,12 +19,14 @@ struct Batch {
 
 pub fn trials(size: usize) -> Vec<Trial> {
     type Operator = fn(&Stream, &Batch) -> Outputs;
-    let operators: [(&str, Operator); 5] = [
+    let operators: [(&str, Operator); 7] = [
         ("unique_indices", sorted),
         ("unique_indices, unsorted", unsorted),
         ("unique_indices, enqueued", enqueued),
         ("hash_size_cumsum", hash_sizes),
         ("acc_weights_and_counts", weights),
+        ("expand", expand),
+        ("sum_rows", sum_rows),
     ];
     let trial = |(name, operator): (&str, Operator)| {
         Trial::new(name, move |stream| {
@@ -104,4 +107,35 @@ fn weights(stream: &Stream, batch: &Batch) -> Outputs {
     let weights = Array::from_slice(stream, &Vec::from_iter((0..count).map(|_| f32::from(random.u8(1..16)))))?;
     let sums = jagged::acc_weights_and_counts(stream, &weights, &reverse, batch.samples)?.to_vec::<f32>(stream)?;
     Ok(vec![("sums and counts", sums.into_iter().map(|sum| sum.to_bits().into()).collect())])
+}
+
+fn expand(stream: &Stream, batch: &Batch) -> Outputs {
+    on_rows(stream, batch, |rows, width, reverse| jagged::expand(stream, rows, width, reverse))
+}
+
+fn sum_rows(stream: &Stream, batch: &Batch) -> Outputs {
+    on_rows(stream, batch, |values, width, reverse| jagged::sum_rows(stream, values, width, reverse, batch.samples))
+}
+
+/// Gives `operator` a row for each id, in each type, and ids of which a few are hot. The values are small whole
+/// numbers too.
+fn on_rows(stream: &Stream, batch: &Batch, operator: impl Fn(&Array, usize, &Array) -> Result<Array>) -> Outputs {
+    fn typed<T: Scalar + From<u8>>(
+        stream: &Stream,
+        len: usize,
+        operator: impl Fn(&Array) -> Result<Array>,
+    ) -> Result<Vec<i64>> {
+        let mut random = Rng::with_seed(2);
+        let rows = Array::from_slice(stream, &Vec::from_iter((0..len).map(|_| T::from(random.u8(..16)))))?;
+        let found = operator(&rows)?.to_vec::<T>(stream)?;
+        Ok(bytemuck::cast_slice::<T, u16>(&found).iter().map(|&bits| bits.into()).collect())
+    }
+    let (mut random, count) = (Rng::with_seed(3), batch.indices.len());
+    let reverse = (0..count).map(|_| random.i64(0..batch.samples as i64) >> random.u32(..12));
+    let reverse = Array::from_slice(stream, &Vec::from_iter(reverse))?;
+    Ok(vec![
+        ("float32", typed::<f32>(stream, count * 12, |rows| operator(rows, 12, &reverse))?),
+        ("bfloat16", typed::<bf16>(stream, count * 16, |rows| operator(rows, 16, &reverse))?),
+        ("float16", typed::<f16>(stream, count * 3, |rows| operator(rows, 3, &reverse))?),
+    ])
 }
