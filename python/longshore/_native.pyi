@@ -78,12 +78,13 @@ class Workspace:
     def bytes(self) -> int: ...
 
 def unique_indices(
-    arrays: tuple[Any, Any, Any, Any],
+    arrays: tuple[Any, ...],
     sorted: bool,
     counts: bool,
     features: bool,
     workspace: Workspace | None,
     wait: bool,
+    batch_sizes: Sequence[int] | None = None,
 ) -> tuple[Any, ...]: ...
 def read_status(status: Sequence[int]) -> int: ...
 def hash_size_cumsum(offsets: Any, indices: Any, batch_size: int) -> tuple[Any, Any]: ...

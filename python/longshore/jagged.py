@@ -5,14 +5,22 @@ Arrays lie on one device, and all but rows have one dimension. Results are of th
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from longshore import _native
 
-__all__ = ["Deduplicator", "Enqueued", "acc_weights_and_counts", "expand", "hash_size_cumsum", "sum_rows", "unique_indices"]
+__all__ = [
+    "Deduplicator",
+    "Enqueued",
+    "acc_weights_and_counts",
+    "expand",
+    "hash_size_cumsum",
+    "sum_rows",
+    "unique_indices",
+]
 
 
 def unique_indices(
@@ -24,6 +32,7 @@ def unique_indices(
     sorted: bool = True,
     return_counts: bool = False,
     return_features: bool = False,
+    batch_sizes: Sequence[int] | None = None,
     stream: Any = None,
 ) -> tuple[Any, ...]:
     """FBGEMM's `jagged_unique_indices`. Returns `lengths, offsets, unique, reverse`, and waits once, for the count.
@@ -33,17 +42,20 @@ def unique_indices(
             feature's first key plus the id. Features that share a table have the same first key.
         hash_size_offsets: Where each group of features starts, from 0 to T. A group's unique ids are dealt evenly
             to its samples in `lengths`.
-        offsets: Where each sample's ids start, feature by feature: T * B + 1 entries.
-        indices: The ids. All four arrays are int32, or all are int64.
+        offsets: Where each sample's ids start, feature by feature: T * B + 1 entries, for a batch size of B.
+        indices: The ids. Each array is int32 or int64, and the tables' two have the same type.
         sorted: If false, each table's unique ids may come in any order, which is faster for very large tables.
         return_counts: Also return how often each unique id occurs.
         return_features: Also return, last, the lowest feature that holds each unique id.
+        batch_sizes: Each feature's own number of samples, on the host.
     """
     arrays = hash_size_cumsum, hash_size_offsets, offsets, indices
-    if stream is None:
-        return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True)
-    with _on(stream, *arrays):
-        return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True)
+    if stream is not None:
+        with _on(stream, *arrays):
+            return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True, batch_sizes)
+    if _is_compiled(indices):
+        return tuple(_operators()._unique_indices(*arrays, sorted, return_counts, return_features, batch_sizes))
+    return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True, batch_sizes)
 
 
 def hash_size_cumsum(offsets: Any, indices: Any, batch_size: int, *, stream: Any = None) -> tuple[Any, Any]:
@@ -51,10 +63,13 @@ def hash_size_cumsum(offsets: Any, indices: Any, batch_size: int, *, stream: Any
 
     Returns `hash_size_cumsum, hash_size_offsets`. It waits once, to learn whether the input was valid.
     """
-    if stream is None:
-        return _native.hash_size_cumsum(offsets, indices, batch_size)
-    with _on(stream, offsets, indices):
-        return _native.hash_size_cumsum(offsets, indices, batch_size)
+    if stream is not None:
+        with _on(stream, offsets, indices):
+            return _native.hash_size_cumsum(offsets, indices, batch_size)
+    if _is_compiled(indices):
+        bases, groups = _operators().jagged_hash_size_cumsum(offsets, indices, batch_size)
+        return bases, groups
+    return _native.hash_size_cumsum(offsets, indices, batch_size)
 
 
 def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, stream: Any = None) -> Any:
@@ -63,10 +78,12 @@ def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, strea
     Weights are float16, bfloat16, float32 or float64. A count is exact, and rounded once. A sum of n weights is
     within `n * 2**-24` times the sum of their magnitudes. It waits once, to learn whether `reverse` was in range.
     """
-    if stream is None:
-        return _native.acc_weights_and_counts(weights, reverse, num_unique)
-    with _on(stream, weights, reverse):
-        return _native.acc_weights_and_counts(weights, reverse, num_unique)
+    if stream is not None:
+        with _on(stream, weights, reverse):
+            return _native.acc_weights_and_counts(weights, reverse, num_unique)
+    if _is_compiled(weights):
+        return _operators().jagged_acc_weights_and_counts(weights, reverse, num_unique)
+    return _native.acc_weights_and_counts(weights, reverse, num_unique)
 
 
 def expand(rows: Any, reverse: Any, *, stream: Any = None) -> Any:
@@ -154,10 +171,12 @@ class Deduplicator:
         sorted: bool = True,
         return_counts: bool = False,
         return_features: bool = False,
+        batch_sizes: Sequence[int] | None = None,
         stream: Any = None,
     ) -> tuple[Any, ...]:
         """As the function `unique_indices`."""
-        return self._call((*self._tables, offsets, indices), (sorted, return_counts, return_features), True, stream)
+        options = sorted, return_counts, return_features
+        return self._call((*self._tables, offsets, indices), options, True, batch_sizes, stream)
 
     def enqueue(
         self,
@@ -167,23 +186,37 @@ class Deduplicator:
         sorted: bool = True,
         return_counts: bool = False,
         return_features: bool = False,
+        batch_sizes: Sequence[int] | None = None,
         stream: Any = None,
     ) -> Enqueued:
         """As `unique_indices`, but the host never waits, so it can be captured in a CUDA graph."""
         options = sorted, return_counts, return_features
         status, lengths, offsets, unique, reverse, *more = self._call(
-            (*self._tables, offsets, indices), options, False, stream
+            (*self._tables, offsets, indices), options, False, batch_sizes, stream
         )
         counts, features = more[0] if return_counts else None, more[-1] if return_features else None
         return Enqueued(status, lengths, offsets, unique, reverse, counts, features, stream)
 
     def _call(
-        self, arrays: tuple[Any, Any, Any, Any], options: tuple[bool, bool, bool], wait: bool, stream: Any
+        self,
+        arrays: tuple[Any, Any, Any, Any],
+        options: tuple[bool, bool, bool],
+        wait: bool,
+        batch_sizes: Sequence[int] | None,
+        stream: Any,
     ) -> tuple[Any, ...]:
         if stream is None:
-            return _native.unique_indices(arrays, *options, self._workspace, wait)
+            return _native.unique_indices(arrays, *options, self._workspace, wait, batch_sizes)
         with _on(stream, *arrays):
-            return _native.unique_indices(arrays, *options, self._workspace, wait)
+            return _native.unique_indices(arrays, *options, self._workspace, wait, batch_sizes)
+
+
+def _is_compiled(array: Any) -> bool:
+    """Whether it is a tensor that `torch.compile` is tracing."""
+    torch = sys.modules.get("torch")
+    # torch has the function from 2.3 on.
+    is_tracing = torch is not None and getattr(torch.compiler, "is_dynamo_compiling", bool)()
+    return is_tracing and isinstance(array, sys.modules["torch"].Tensor)
 
 
 def _is_watched(array: Any) -> bool:
@@ -192,7 +225,7 @@ def _is_watched(array: Any) -> bool:
     if torch is None or not isinstance(array, torch.Tensor):
         return False
     return bool(
-        torch.compiler.is_compiling()
+        _is_compiled(array)
         or array.requires_grad
         or type(array) is not torch.Tensor
         or torch.autograd.forward_ad._current_level >= 0

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longshore import _native, jagged
+from longshore import _native
 
 __all__: list[str] = []
 
@@ -18,8 +18,8 @@ __all__: list[str] = []
 def _fake_unique_indices(hash_size_cumsum: Any, hash_size_offsets: Any, offsets: Any, indices: Any) -> tuple[Any, ...]:
     unique = torch.library.get_ctx().new_dynamic_size()
     return (
-        indices.new_empty(offsets.shape[0] - 1),
-        indices.new_empty(offsets.shape),
+        offsets.new_empty(offsets.shape[0] - 1),
+        offsets.new_empty(offsets.shape),
         indices.new_empty(unique),
         indices.new_empty(indices.shape, dtype=torch.int64),
     )
@@ -36,6 +36,7 @@ def _fake_acc_weights_and_counts(weights: Any, reverse_indices: Any, num_unique_
 
 class _Operator(NamedTuple):
     signature: str
+    # Never a function of `jagged`: after a graph break the compiler would trace that, and call the operator again.
     kernel: Callable[..., Any]
     fake: Callable[..., Any]
     # Left to itself, autograd says that an output requires a gradient, and then silently gives the inputs none.
@@ -46,22 +47,44 @@ _OPERATORS = {
     "jagged_unique_indices": _Operator(
         "(Tensor hash_size_cumsum, Tensor hash_size_offsets, Tensor offsets, Tensor indices)"
         " -> (Tensor, Tensor, Tensor, Tensor)",
-        jagged.unique_indices,
+        lambda *arrays: _native.unique_indices(arrays, True, False, False, None, True),
         _fake_unique_indices,
     ),
     "jagged_hash_size_cumsum": _Operator(
         "(Tensor offsets, Tensor indices, SymInt batch_size) -> (Tensor, Tensor)",
-        jagged.hash_size_cumsum,
+        _native.hash_size_cumsum,
         _fake_hash_size_cumsum,
     ),
     "jagged_acc_weights_and_counts": _Operator(
         "(Tensor weights, Tensor reverse_indices, SymInt num_unique_indices) -> Tensor",
-        jagged.acc_weights_and_counts,
+        _native.acc_weights_and_counts,
         _fake_acc_weights_and_counts,
     ),
 }
 # ROCm's torch calls its GPUs CUDA too.
 _DEVICES = "CPU", "CUDA"
+
+
+def _unique_indices(*arguments: Any) -> list[Any]:
+    *arrays, sorted, counts, features, batch_sizes = arguments
+    return list(_native.unique_indices(tuple(arrays), sorted, counts, features, None, True, batch_sizes))
+
+
+def _fake_with_options(*arguments: Any) -> list[Any]:
+    *arrays, _, counts, features, _ = arguments
+    lengths, offsets, unique, reverse = _fake_unique_indices(*arrays)
+    return [lengths, offsets, unique, reverse, *(torch.empty_like(unique) for _ in range(counts + features))]
+
+
+# What `jagged.unique_indices` becomes in a compiled graph.
+_WITH_OPTIONS = {
+    "_unique_indices": _Operator(
+        "(Tensor hash_size_cumsum, Tensor hash_size_offsets, Tensor offsets, Tensor indices,"
+        " bool sorted, bool counts, bool features, SymInt[]? batch_sizes) -> Tensor[]",
+        _unique_indices,
+        _fake_with_options,
+    )
+}
 
 
 def _fake_expand(rows: Any, reverse: Any) -> Any:
@@ -119,7 +142,7 @@ _ON_ROWS = {
 
 def _define() -> Any:
     library = torch.library.Library("longshore", "FRAGMENT")
-    for name, operator in (_OPERATORS | _ON_ROWS).items():
+    for name, operator in (_OPERATORS | _WITH_OPTIONS | _ON_ROWS).items():
         # The others wait for the GPU, which keeps them out of the graphs that the compiler captures.
         waits = () if name in _ON_ROWS else (torch.Tag.cudagraph_unsafe,)
         library.define(name + operator.signature, tags=(torch.Tag.pt2_compliant_tag, *waits))

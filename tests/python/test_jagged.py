@@ -70,6 +70,29 @@ def test_no_ids(place):
     assert jagged.acc_weights_and_counts(place(np.zeros(0, np.float32)), found[3], 0).shape == (0, 2)
 
 
+def test_no_samples(place):
+    arrays = [place(np.array(values, np.int64)) for values in ([0, 5, 9], [0, 1, 2], [0], [])]
+    assert lists(jagged.unique_indices(*arrays)) == [[], [0], [], []]
+
+
+def test_a_batch_size_for_each_feature(place):
+    arrays = [place(np.array(values)) for values in ([0, 10, 20], [0, 1, 2], [0, 1, 2, 3, 4], [1, 2, 3, 3])]
+    deduplicator = jagged.Deduplicator(*arrays[:2])
+    assert jagged.unique_indices(*arrays, batch_sizes=[3, 1])[2].tolist() == [1, 2, 3, 3]
+    assert deduplicator.unique_indices(*arrays[2:], batch_sizes=np.array([1, 3]))[0].tolist() == [1, 1, 1, 0]
+    assert deduplicator.enqueue(*arrays[2:], batch_sizes=(3, 1)).check() == 4
+    for error, sizes in [(ValueError, [5, -1]), (ValueError, [3, 2]), (TypeError, [3.0, 1.0]), (TypeError, 2)]:
+        with pytest.raises(error, match="batch_sizes: "):
+            jagged.unique_indices(*arrays, batch_sizes=sizes)
+
+
+def test_int32_offsets_with_int64_ids(place):
+    bases, groups, _, indices = example(place)
+    found = jagged.unique_indices(bases, groups, example(place, np.int32)[2], indices)
+    assert lists(found) == RESULTS
+    assert [place.fetch(array).dtype for array in found] == [np.int32, np.int32, np.int64, np.int64]
+
+
 def test_a_mixed_batch_sorted_and_unsorted(place, rng):
     offsets, indices, inverse = mixed_batch(rng)
     arrays = [place(array) for array in (MIXED_BASES, np.arange(4), offsets, indices)]
@@ -102,7 +125,7 @@ def test_bad_input_raises_and_the_next_call_works(place):
         (IndexError, "feature 1 has id -1, which is negative", sizes, (offsets, indices - 2, 2)),
         (IndexError, "reverse: entry 4 is 9, but there are 9", totals, (weights, indices, 9)),
         (ValueError, "offsets: it starts at 1", unique, (bases, groups, offsets + 1, indices)),
-        (ValueError, "indices: it is int64, but", unique, (*example(place, np.int32)[:2], offsets, indices)),
+        (ValueError, "hash_size_offsets: it is int64, but", unique, (example(place, np.int32)[0], *good[1:])),
         (ValueError, "indices: expected one dimension", unique, (*good[:3], indices.reshape(2, 4))),
         (ValueError, "indices: expected int32 or int64", unique, (*good[:3], weights)),
         (ValueError, "weights: expected floats", totals, (indices, indices, 10)),
@@ -280,3 +303,22 @@ def test_a_capture_refuses_to_wait_or_to_grow_and_goes_on():
         found = ready.enqueue(*arrays[2:])
     graph.replay()
     assert found.check() == 5
+
+
+@pytest.mark.gpu
+def test_the_workspace_is_torchs_while_torch_holds_all_the_memory():
+    script = """
+import torch
+from longshore import jagged
+def batch(count):
+    ids = torch.arange(count, device="cuda") % 1000 << 30
+    return [*torch.tensor([[0, 1 << 50], [0, 1], [0, count]], device="cuda"), ids]
+jagged.unique_indices(*batch(2000))  # Loads the kernels.
+arrays = batch(8_000_000)
+torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+lodger = torch.empty(100 << 20, dtype=torch.uint8, device="cuda")  # So that torch could not even give it back.
+for _ in range(2):
+    assert len(jagged.unique_indices(*arrays)[2]) == 1000
+assert jagged.Deduplicator(*arrays[:2], max_ids=8_000_000).enqueue(*arrays[2:]).check() == 1000
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

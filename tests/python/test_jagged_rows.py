@@ -23,7 +23,11 @@ def skewed(device="cpu", ids=IDS, rows=ROWS):
 
 
 def summed(values, reverse, rows=ROWS):
-    return values.new_zeros((rows, values.shape[1]), dtype=torch.float64).index_add_(0, reverse, values.double()).to(values)
+    return (
+        values.new_zeros((rows, values.shape[1]), dtype=torch.float64)
+        .index_add_(0, reverse, values.double())
+        .to(values)
+    )
 
 
 @on_each_device

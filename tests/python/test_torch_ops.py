@@ -1,8 +1,13 @@
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import torch
 from test_jagged import EXAMPLE, RESULTS, lists
 
 import longshore.torch_ops  # noqa: F401
+from longshore import jagged
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -53,3 +58,41 @@ def test_all_three_compile_into_one_graph(device):
     weights = torch.arange(8.0, device=device)
     assert lists(compiled(offsets, indices, weights)) == [[3, 7, 1, 3, 9, 4], [1, 1, 5, 3, 4, 6.5]]
     assert lists(compiled(offsets, indices * 0, weights)) == [[0, 0, 0], [1, 4, 6.5]]
+
+
+@on_each_device
+def test_a_whole_lookup_compiles_into_one_graph_with_its_backward_pass(device):
+    bases, groups, offsets, indices = arguments(device)["jagged_unique_indices"]
+
+    def lookup(table, offsets, indices, sizes):
+        _, _, unique, reverse, features = jagged.unique_indices(
+            bases, groups, offsets, indices, return_features=True, batch_sizes=sizes
+        )
+        return jagged.expand(table[bases[features] + unique] * 2, reverse)
+
+    compiled = torch.compile(lookup, fullgraph=True)
+    for sizes, keys in [([2, 2, 2], [7, 3, 7, 3, 9, 1, 14, 14]), ([1, 5, 0], [7, 3, 7, 3, 9, 1, 4, 4])]:
+        table = torch.arange(60.0, device=device).view(15, 4).requires_grad_()
+        found, expected = compiled(table, offsets.int(), indices, sizes), table[keys] * 2
+        gradients = [torch.autograd.grad(rows.square().sum(), table)[0] for rows in (found, expected)]
+        assert torch.equal(found, expected) and torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, np.array])
+def test_the_dedup_still_works_where_the_graph_may_break(convert):
+    compiled = torch.compile(lambda *arrays: jagged.unique_indices(*arrays), backend="aot_eager")
+    assert lists(compiled(*map(convert, EXAMPLE))) == RESULTS
+
+
+def test_the_functions_compile_with_nothing_else_imported():
+    script = f"""
+import torch
+from longshore import jagged
+@torch.compile(fullgraph=True, backend="aot_eager")
+def counts(offsets, indices):
+    _, _, unique, reverse = jagged.unique_indices(*jagged.hash_size_cumsum(offsets, indices, 2), offsets, indices)
+    ones, rows = torch.ones(len(indices), 1), unique.shape[0]
+    return jagged.sum_rows(ones, reverse, rows), jagged.acc_weights_and_counts(ones[:, 0], reverse, rows)
+assert [found[:, 0].tolist() for found in counts(*map(torch.tensor, {EXAMPLE[2:]}))] == [[1, 2, 1, 1, 1, 2]] * 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,6 +16,7 @@ import numpy as np
 hip = ctypes.CDLL("libamdhip64.so.6")
 version = SimpleNamespace(hip="6.3", cuda=None)
 uint8, int16, int32, int64, bfloat16 = "uint8", "int16", "int32", "int64", "bfloat16"
+compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 OutOfMemoryError = MemoryError
 _current = threading.local()
 

@@ -34,6 +34,8 @@ LS_DEVICE Report describe_fault(const Args& args) {
       return {0, kind, at, args.offsets[at], args.id_count};
     case FALLING_OFFSET:
       return {0, kind, at, args.offsets[at], args.offsets[at - 1]};
+    case GROUP_WITHOUT_SAMPLES:
+      return {0, kind, at, 0, 0};
   }
   const u32 feature = feature_at(args, at);
   const Table table = args.tables[feature];

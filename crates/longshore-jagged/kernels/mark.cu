@@ -166,26 +166,35 @@ LS_DEVICE void mark_tile(const Args& args, Cache& cache, u32 tile) {
   __syncthreads();
 }
 
-LS_DEVICE void check_offsets(const Args& args, u32 samples, u32 tile) {
+LS_DEVICE void check_offsets(const Args& args, u32 tile) {
+  const u32 samples = args.sample_count;
   find_falls(args.offsets, samples, tile, [&](u32 s) { raise(args, FALLING_OFFSET, s + 1); });
   if (tile == 0 && threadIdx.x == 0) {
     if (args.offsets[0] != 0) raise(args, BAD_FIRST_OFFSET, 0);
-    if (args.offsets[samples] != Index(args.id_count)) raise(args, BAD_LAST_OFFSET, samples);
+    if (args.offsets[samples] != Offset(args.id_count)) raise(args, BAD_LAST_OFFSET, samples);
   }
+}
+
+// A table's ids go to the samples of its last feature's group, so that must have some.
+LS_DEVICE void check_group(const Args& args, u32 t) {
+  const Table table = args.tables[t];
+  const Group group = args.groups[t];
+  const bool no_samples = first_sample(args, group.begin) == first_sample(args, group.end);
+  if (table.last == t && table.begin < table.end && no_samples) raise(args, GROUP_WITHOUT_SAMPLES, t);
 }
 
 LS_KERNEL(mark, Args, THREADS) {
   __shared__ Cache cache;
-  const u32 samples = args.feature_count * args.batch_size;
   const u32 id_tiles = tiles_of(args.id_count);
-  for (u32 job = blockIdx.x; job < id_tiles + tiles_of(samples); job += gridDim.x) {
+  for (u32 job = blockIdx.x; job < id_tiles + sample_tiles(args); job += gridDim.x) {
     if (job < id_tiles) {
       mark_tile(args, cache, job);
     } else {
-      check_offsets(args, samples, job - id_tiles);
+      check_offsets(args, job - id_tiles);
     }
   }
   for (u64 t = ls::grid_thread(); t <= args.feature_count; t += ls::grid_threads()) {
     args.cells[args.first_cells[t]].rank = 1;
+    if (args.first_samples && t < args.feature_count && args.state->sound) check_group(args, u32(t));
   }
 }

@@ -1,9 +1,10 @@
 // The check that offsets never fall.
 
 // Calls `falls(s)` for each sample of the tile whose end lies before its start.
-template <class Report>
-LS_DEVICE void find_falls(const Index* offsets, u32 samples, u32 tile, Report falls) {
-  Index start[EACH], end[EACH];
+template <class Offset, class Report>
+LS_DEVICE void find_falls(const Offset* offsets, u32 samples, u32 tile, Report falls) {
+  if (samples == 0) return;
+  Offset start[EACH], end[EACH];
   FOR_EACH(k) {
     const u32 s = lesser(item(tile, k), samples - 1);
     start[k] = ls::load_once(offsets + s);

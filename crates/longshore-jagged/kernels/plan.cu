@@ -35,19 +35,20 @@ LS_DEVICE Choice choose(const Args& args) {
   }
 }
 
-LS_DEVICE Index first_id(const Args& args, u32 feature) {
-  return args.offsets[feature * args.batch_size];
+LS_DEVICE Offset first_id(const Args& args, u32 feature) {
+  return args.offsets[first_sample(args, feature)];
 }
 
 // Entry `t` of each array, up to the one past the last feature. `mark` names faults of the offsets.
 LS_DEVICE bool check(const Args& args, u32 t) {
   const bool first = t == 0, last = t == args.feature_count;
-  const Index group = args.group_starts[t], position = first_id(args, t);
+  const Base group = args.group_starts[t];
+  const Offset position = first_id(args, t);
   const bool base_ok = args.bases[t] >= (first ? 0 : args.bases[t - 1]);
   const bool group_ok = (first ? group == 0 : group >= args.group_starts[t - 1]) &&
-                        (last ? group == Index(t) : group <= Index(args.feature_count));
+                        (last ? group == Base(t) : group <= Base(args.feature_count));
   const bool position_ok = (first ? position == 0 : position >= first_id(args, t - 1)) &&
-                           (!last || position == Index(args.id_count));
+                           (!last || position == Offset(args.id_count));
   if (!base_ok) raise(args, BAD_BASE, t);
   if (!group_ok) raise(args, BAD_GROUP, t);
   return base_ok && group_ok && position_ok;
@@ -55,7 +56,7 @@ LS_DEVICE bool check(const Args& args, u32 t) {
 
 LS_DEVICE Table table_of(const Args& args, u32 t, u32 first_cell, u32 largest_dense) {
   const u32 features = args.feature_count;
-  const Index base = args.bases[t];
+  const Base base = args.bases[t];
   const auto below = [&](u32 f) { return args.bases[f] < base; };
   const auto shares = [&](u32 f) { return args.bases[f] == base; };
   const u32 begin = t == 0 || below(t - 1) ? t : partition_point(0, t, below);
@@ -65,14 +66,14 @@ LS_DEVICE Table table_of(const Args& args, u32 t, u32 first_cell, u32 largest_de
           u32(first_id(args, end)),
           first_cell,
           size <= largest_dense ? u32(size) : 0,
-          end == features ? INDEX_MAX - u64(base) : size - 1,
+          end == features ? KEY_MAX - u64(base) : size - 1,
           end - 1};
 }
 
 LS_DEVICE Group group_of(const Args& args, u32 t) {
-  const Index* starts = args.group_starts;
-  const bool own_number = starts[t] <= Index(t) && Index(t) < starts[t + 1];
-  const u32 g = own_number ? t : range_of(starts, args.feature_count, Index(t));
+  const Base* starts = args.group_starts;
+  const bool own_number = starts[t] <= Base(t) && Base(t) < starts[t + 1];
+  const u32 g = own_number ? t : range_of(starts, args.feature_count, Base(t));
   return {u32(starts[g]), u32(starts[g + 1])};
 }
 

@@ -1,7 +1,9 @@
-// What the two kernels of `hash_size_cumsum` share.
+// What the two kernels of `hash_size_cumsum` share. The host defines OFFSET, the offsets' type.
+
+typedef OFFSET Offset;
 
 struct SizeArgs {
-  const Index* offsets;
+  const Offset* offsets;
   const Index* ids;
   Index* out_bases;
   Index* out_groups;

@@ -6,7 +6,7 @@
 
 // The offsets may be wrong, and are only now being checked. Whatever they hold, this is a feature.
 LS_DEVICE u32 feature_at(const SizeArgs& args, u32 position, u32 from) {
-  const auto started = [&](u32 t) { return args.offsets[t * args.batch_size] <= Index(position); };
+  const auto started = [&](u32 t) { return args.offsets[t * args.batch_size] <= Offset(position); };
   if (from + 1 == args.feature_count || !started(from + 1)) return from;
   return partition_point(from + 2, args.feature_count, started) - 1;
 }
@@ -22,7 +22,7 @@ LS_DEVICE void measure(const SizeArgs& args, u32 job) {
   const u32 end = u32(lesser<u64>(begin + u64(SPAN) * args.run, args.id_count));
 
   u32 feature = 0;
-  Index feature_end = args.offsets[args.batch_size];
+  Offset feature_end = args.offsets[args.batch_size];
   u64 size = 0;
   for (u32 first = u32(begin) + ls::lane(); first < end; first += SPAN) {
     Index id[EACH];
@@ -30,7 +30,7 @@ LS_DEVICE void measure(const SizeArgs& args, u32 job) {
     FOR_EACH(k) {
       const u32 i = first + k * ls::WAVE;
       if (i >= end) continue;
-      if (Index(i) >= feature_end) {
+      if (Offset(i) >= feature_end) {
         if (size) record(args, feature, size);
         size = 0;
         feature = feature_at(args, i, lesser(feature + 1, args.feature_count - 1));

@@ -5,7 +5,7 @@
 
 LS_KERNEL(sizes_sum, SizeArgs, THREADS) {
   const u32 features = args.feature_count;
-  bool bad = args.offsets[0] != 0 || args.offsets[features * args.batch_size] != Index(args.id_count);
+  bool bad = args.offsets[0] != 0 || args.offsets[features * args.batch_size] != Offset(args.id_count);
   u64 so_far = 0;
   for (u32 round = 0; round <= features; round += THREADS) {
     const u32 t = round + threadIdx.x;

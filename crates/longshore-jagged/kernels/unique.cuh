@@ -11,6 +11,11 @@
 // The unique ids of a table are those in its bitmap, then those that were hashed. Only the last
 // table can have both: ids past its size are hashed.
 
+// The host defines the types of the offsets and of the tables' arrays, which need not be the ids'.
+typedef OFFSET Offset;
+typedef BASE Base;
+constexpr u64 KEY_MAX = sizeof(Base) == 8 ? ~u64(0) >> 1 : INDEX_MAX;
+
 // 96 bits of the bitmap, and how many are set in all earlier cells: one load gives an id's rank.
 // Until `count` has run, a rank that is not zero asks for the rank of a cell that may be empty.
 struct alignas(16) Cell {
@@ -50,6 +55,7 @@ enum Fault : u32 {
   BAD_FIRST_OFFSET,
   BAD_LAST_OFFSET,
   FALLING_OFFSET,
+  GROUP_WITHOUT_SAMPLES,
   NEGATIVE_ID,
   ID_PAST_TABLE,
   KEY_OVERFLOW,
@@ -69,13 +75,14 @@ struct Status {
 
 // Arrays by feature have an entry past the last.
 struct Args {
-  const Index* bases;
-  const Index* group_starts;
-  const Index* offsets;
+  const Base* bases;
+  const Base* group_starts;
+  const Offset* offsets;
   const Index* ids;
+  const u32* first_samples;  // by feature. Null if each has `batch_size`
 
-  Index* out_lengths;
-  Index* out_offsets;
+  Offset* out_lengths;
+  Offset* out_offsets;
   Index* out_unique;
   i64* out_reverse;
   Index* out_counts;
@@ -100,10 +107,12 @@ struct Args {
   u64 seed;
   u32 id_count;
   u32 feature_count;
+  u32 sample_count;
   u32 batch_size;
   u32 cell_capacity;
   u32 sweepers;  // how many blocks share a pass over the cells
   u32 padded;    // whether `out_unique` is filled up with zeros
+  u32 unused;
 };
 
 LS_DEVICE void raise(const Args& args, Fault kind, u32 position) {
@@ -112,6 +121,13 @@ LS_DEVICE void raise(const Args& args, Fault kind, u32 position) {
 }
 
 LS_DEVICE bool failed(const Args& args) { return args.state->fault != ~u64(0); }
+
+LS_DEVICE u32 first_sample(const Args& args, u32 feature) {
+  return args.first_samples ? args.first_samples[feature] : feature * args.batch_size;
+}
+
+// The offsets have an entry past the last sample, so there is always a tile.
+LS_DEVICE u32 sample_tiles(const Args& args) { return tiles_of(args.sample_count + 1); }
 
 LS_DEVICE u32 feature_at(const Args& args, u32 position) {
   return range_of(args.first_ids, args.feature_count, position);

@@ -96,37 +96,38 @@ LS_DEVICE void write_reverse(const Args& args, u32 tile) {
 }
 
 // A group's unique ids are dealt evenly to its samples, the first of which get one more.
-LS_DEVICE void write_lengths(const Args& args, u32 samples, u32 tile) {
+LS_DEVICE void write_lengths(const Args& args, u32 tile) {
+  const u32 samples = args.sample_count;
   u32 begin = 0, end = failed(args) ? samples : 0, first_rank = 0, each = 0, spare = 0;
   FOR_EACH(k) {
     const u32 s = item(tile, k);
     if (s >= samples) continue;
     if (s >= end) {
-      const Group group = args.groups[s / args.batch_size];
-      begin = group.begin * args.batch_size;
-      end = group.end * args.batch_size;
+      const u32 feature = args.first_samples ? range_of(args.first_samples, args.feature_count, s) : s / args.batch_size;
+      const Group group = args.groups[feature];
+      begin = first_sample(args, group.begin);
+      end = first_sample(args, group.end);
       first_rank = unique_before(args, group.begin);
       const u32 unique = unique_before(args, group.end) - first_rank;
       each = unique / (end - begin);
       spare = unique % (end - begin);
     }
     const u32 n = s - begin;
-    ls::store_once(args.out_lengths + s, Index(each + (n < spare)));
-    ls::store_once(args.out_offsets + s, Index(first_rank + n * each + lesser(n, spare)));
+    ls::store_once(args.out_lengths + s, Offset(each + (n < spare)));
+    ls::store_once(args.out_offsets + s, Offset(first_rank + n * each + lesser(n, spare)));
   }
-  if (tile == 0 && threadIdx.x == 0) args.out_offsets[samples] = Index(args.state->unique);
+  if (tile == 0 && threadIdx.x == 0) args.out_offsets[samples] = Offset(args.state->unique);
 }
 
 LS_KERNEL(write_outputs, Args, THREADS) {
-  const u32 samples = args.feature_count * args.batch_size;
   const u32 first_lengths = args.sweepers + tiles_of(args.id_count);
-  for (u32 job = blockIdx.x; job < first_lengths + tiles_of(samples); job += gridDim.x) {
+  for (u32 job = blockIdx.x; job < first_lengths + sample_tiles(args); job += gridDim.x) {
     if (job < args.sweepers) {
       write_unique(args, job);
     } else if (job < first_lengths) {
       write_reverse(args, job - args.sweepers);
     } else {
-      write_lengths(args, samples, job - first_lengths);
+      write_lengths(args, job - first_lengths);
     }
   }
 }

@@ -1,10 +1,11 @@
 //! The operators' arguments, and the checks that need only their types and lengths.
 
+use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result};
 
 use crate::array::{Array, Element, View};
 
-/// The embedding tables of `T` features. Both arrays have `T + 1` entries of the indices' type.
+/// The embedding tables of `T` features. Both arrays have `T + 1` entries, and the same type.
 #[derive(Clone, Debug)]
 pub struct Tables {
     /// Each feature's first key, and the end of the last table. Features that share a table have
@@ -56,17 +57,13 @@ pub(crate) fn check_index_type(name: &str, array: View) -> Result<()> {
     Ok(())
 }
 
-fn check_same_type(name: &str, array: View, other_name: &str, other: View) -> Result<()> {
-    if array.element != other.element {
-        return Err(Error::invalid(name, format!("it is {}, but {other_name} is {}", array.element, other.element)));
-    }
-    Ok(())
-}
-
 /// Returns the number of features.
 pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
     check_index_type("hash_size_cumsum", bases)?;
-    check_same_type("hash_size_offsets", group_starts, "hash_size_cumsum", bases)?;
+    if group_starts.element != bases.element {
+        let cause = format!("it is {}, but hash_size_cumsum is {}", group_starts.element, bases.element);
+        return Err(Error::invalid("hash_size_offsets", cause));
+    }
     if bases.len < 2 {
         return Err(Error::invalid("hash_size_cumsum", "there is no table; it needs two entries or more"));
     }
@@ -78,24 +75,41 @@ pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
 }
 
 /// Ids and their offsets, whose types and lengths fit together. Their values are not yet checked.
-#[derive(Clone, Copy)]
 pub(crate) struct Batch {
     pub offsets: View,
     pub ids: View,
     pub features: usize,
+    /// Each feature's number of samples, unless they differ.
     pub batch_size: usize,
+    /// If they do: each feature's first sample, and the end of the last.
+    pub first_samples: Option<Vec<u32>>,
 }
 
 impl Batch {
-    pub fn of_tables(bases: View, group_starts: View, offsets: View, ids: View) -> Result<Self> {
-        let features = check_tables(bases, group_starts)?;
+    pub fn of_features(offsets: View, ids: View, features: usize, batch_sizes: Option<&[usize]>) -> Result<Self> {
         let samples = Self::check(offsets, ids)?;
-        check_same_type("indices", ids, "hash_size_cumsum", bases)?;
-        if samples == 0 || !samples.is_multiple_of(features) {
-            let cause = format!("its {samples} samples are not a positive multiple of the {features} features");
-            return Err(Error::invalid("offsets", cause));
+        let even = Self { offsets, ids, features, batch_size: samples / features, first_samples: None };
+        let Some(sizes) = batch_sizes else {
+            let cause = || format!("its {samples} samples are not a multiple of the {features} features");
+            return if samples.is_multiple_of(features) { Ok(even) } else { Err(Error::invalid("offsets", cause())) };
+        };
+        if sizes.len() != features {
+            let cause = format!("it has {} entries, but there are {features} features", sizes.len());
+            return Err(Error::invalid("batch_sizes", cause));
         }
-        Ok(Self { offsets, ids, features, batch_size: samples / features })
+        let total: u128 = sizes.iter().map(|&size| size as u128).sum();
+        if total != samples as u128 {
+            return Err(Error::invalid(
+                "batch_sizes",
+                format!("they add up to {total}, but offsets has {samples} samples"),
+            ));
+        }
+        if sizes.iter().all(|&size| size == even.batch_size) {
+            return Ok(even);
+        }
+        let mut starts = vectors::zeros(features + 1)?;
+        sizes.iter().enumerate().for_each(|(feature, &size)| starts[feature + 1] = starts[feature] + size as u32);
+        Ok(Self { batch_size: 0, first_samples: Some(starts), ..even })
     }
 
     pub fn of_size(offsets: View, ids: View, batch_size: usize) -> Result<Self> {
@@ -107,20 +121,24 @@ impl Batch {
             let cause = format!("its {samples} samples are not a multiple of the batch size, {batch_size}");
             return Err(Error::invalid("offsets", cause));
         }
-        Ok(Self { offsets, ids, features: samples / batch_size, batch_size })
+        Ok(Self { offsets, ids, features: samples / batch_size, batch_size, first_samples: None })
     }
 
     /// Returns the number of samples.
     fn check(offsets: View, ids: View) -> Result<usize> {
         check_index_type("indices", ids)?;
-        check_same_type("offsets", offsets, "indices", ids)?;
+        check_index_type("offsets", offsets)?;
         Argument::INDICES.check_len(ids.len)?;
         let samples = offsets.len.checked_sub(1).ok_or_else(|| Error::invalid("offsets", "it has no entries"))?;
         Argument::OFFSETS.check_len(offsets.len).map(|()| samples)
     }
 
     pub fn samples(&self) -> usize {
-        self.features * self.batch_size
+        self.offsets.len - 1
+    }
+
+    pub fn first_sample(&self, feature: usize) -> usize {
+        self.first_samples.as_ref().map_or(feature * self.batch_size, |starts| starts[feature] as usize)
     }
 
     pub fn index(&self) -> Element {

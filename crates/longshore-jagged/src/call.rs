@@ -1,10 +1,10 @@
 //! What makes an operator safe: its outputs are allocated, and its arrays ordered and held.
 
 use longshore_runtime::internal::scratch;
-use longshore_runtime::{Result, Stream};
+use longshore_runtime::{Error, Result, Stream};
 
 use crate::Array;
-use crate::output::{Allocate, Made};
+use crate::output::{Allocate, Made, Output};
 
 /// Runs `operator` once its inputs are written, and keeps its arrays until the stream has passed it.
 pub fn run<T>(
@@ -17,6 +17,9 @@ pub fn run<T>(
     inputs.iter().try_for_each(|input| input.order_before(stream))?;
     let mut outputs = Made::default();
     let result = operator(&mut |name, element, shape| {
+        if name == Output::Workspace {
+            return Err(no_pool());
+        }
         // Freeing an allocation would wait for the GPU; scratch memory is reused instead.
         let bytes = shape.iter().product::<usize>() * element.bytes();
         let buffer = if device.is_cpu() { device.allocate(bytes) } else { scratch(device, bytes) }?;
@@ -31,4 +34,9 @@ pub fn run<T>(
     let written = (!capturing).then(|| stream.record()).transpose()?;
     outputs.0.iter_mut().for_each(|(_, output)| output.written = written.clone());
     Ok((result, outputs))
+}
+
+/// The answer to a request for [`Output::Workspace`]: our memory comes from the driver, which has just refused.
+pub fn no_pool() -> Error {
+    Error::OutOfMemory(String::new())
 }

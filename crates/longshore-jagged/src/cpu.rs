@@ -46,10 +46,21 @@ impl Index for i64 {
     }
 }
 
-/// Calls a function that is generic over [`Index`].
+/// Calls a function that is generic over one [`Index`], or over two.
 macro_rules! for_index {
-    ($element:expr, $function:ident $arguments:tt) => {
-        if $element == $crate::Element::I32 { $function::<i32> $arguments } else { $function::<i64> $arguments }
+    ($element:expr, $function:ident $(::<$first:ty>)? ($($argument:expr),*)) => {
+        if $element == $crate::Element::I32 {
+            $function::<$($first,)? i32>($($argument),*)
+        } else {
+            $function::<$($first,)? i64>($($argument),*)
+        }
+    };
+    ($first:expr, $second:expr, $function:ident $arguments:tt) => {
+        if $first == $crate::Element::I32 {
+            for_index!($second, $function::<i32> $arguments)
+        } else {
+            for_index!($second, $function::<i64> $arguments)
+        }
     };
 }
 pub(crate) use for_index;

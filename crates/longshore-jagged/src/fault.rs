@@ -15,6 +15,7 @@ pub(crate) enum Kind {
     BadFirstOffset,
     BadLastOffset,
     FallingOffset,
+    GroupWithoutSamples,
     NegativeId,
     IdPastTable,
     KeyOverflow,
@@ -23,7 +24,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fault {
     pub kind: Kind,
-    /// An id's feature, or else the entry at fault.
+    /// The feature of an id or of a group, or else the entry at fault.
     pub place: usize,
     pub value: i64,
     /// The largest valid id, the value that was expected, or the entry before.
@@ -44,7 +45,17 @@ pub fn read_status(status: &[i64]) -> Result<usize> {
     if kind == 0 {
         return usize::try_from(unique).map_err(|_| unknown());
     }
-    let kinds = [BadBase, BadGroup, BadFirstOffset, BadLastOffset, FallingOffset, NegativeId, IdPastTable, KeyOverflow];
+    let kinds = [
+        BadBase,
+        BadGroup,
+        BadFirstOffset,
+        BadLastOffset,
+        FallingOffset,
+        GroupWithoutSamples,
+        NegativeId,
+        IdPastTable,
+        KeyOverflow,
+    ];
     let kind = kinds.into_iter().find(|&known| known as i64 == kind).ok_or_else(unknown)?;
     Err(Fault { kind, place: place as usize, value, limit }.into())
 }
@@ -66,6 +77,12 @@ impl From<Fault> for Error {
             Kind::FallingOffset => {
                 Self::invalid("offsets", format!("it falls from {limit} to {value} at entry {place}"))
             }
+            Kind::GroupWithoutSamples => Self::invalid(
+                "batch_sizes",
+                format!(
+                    "the table of feature {place} has ids, but that feature's group has no samples to deal them to"
+                ),
+            ),
             Kind::NegativeId => bad_id(format!("which is negative; its ids run from 0 to {limit}")),
             Kind::IdPastTable => bad_id(format!("but its table has {} rows", i128::from(limit) + 1)),
             Kind::KeyOverflow => {

@@ -53,7 +53,7 @@ pub use batch::Tables;
 pub use expand::expand;
 pub use sizes::hash_size_cumsum;
 pub use sum_rows::sum_rows;
-pub use unique::{Deduplicator, Enqueued, Options, Unique, unique_indices};
+pub use unique::{Deduplicator, Enqueued, Options, Unique, unique_indices, unique_indices_with_batch_sizes};
 pub use weights::acc_weights_and_counts;
 
 /// The operators on borrowed memory, for bindings that allocate their own outputs. It may change in

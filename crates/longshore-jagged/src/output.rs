@@ -22,6 +22,9 @@ pub enum Output {
     Rows,
     /// Working memory, which the caller may reuse once the stream has passed the call.
     Scratch,
+    /// The same, in place of a workspace that the driver has refused. The caller may have a pool that holds all the
+    /// free memory. If it refuses too, the error is the driver's.
+    Workspace,
 }
 
 impl Output {
@@ -39,8 +42,8 @@ pub type Allocate<'a> = &'a mut dyn FnMut(Output, Element, &[usize]) -> Result<u
 const ALIGNMENT: usize = 256;
 
 /// The address of this much working memory.
-pub(crate) fn scratch(allocate: Allocate, bytes: usize) -> Result<u64> {
-    let address = allocate(Output::Scratch, Element::I64, &[(bytes + ALIGNMENT).div_ceil(8)])?;
+pub(crate) fn working_memory(allocate: Allocate, name: Output, bytes: usize) -> Result<u64> {
+    let address = allocate(name, Element::I64, &[(bytes + ALIGNMENT).div_ceil(8)])?;
     Ok(address.next_multiple_of(ALIGNMENT as u64))
 }
 

@@ -143,16 +143,14 @@ fn lengths_and_types_that_do_not_fit_are_named() {
         let message = |batch: Batch| batch.run(&stream, Element::I64, everything()).unwrap_err().to_string();
         assert!(message(with(|b| (b.bases, b.groups) = (vec![0], vec![0]))).contains("there is no table"));
         assert!(message(with(|b| b.groups.push(4))).contains("it has 6 entries, but hash_size_cumsum has 5"));
-        assert!(message(with(|b| b.offsets.push(8))).contains("its 5 samples are not a positive multiple of the 4"));
-        assert!(message(with(|b| b.offsets = vec![0])).contains("its 0 samples"));
+        assert!(message(with(|b| b.offsets.push(8))).contains("its 5 samples are not a multiple of the 4"));
+        assert!(message(with(|b| b.offsets = vec![0])).contains("it ends at 0, but there are 8 ids"));
         assert!(message(with(|b| b.offsets = vec![])).contains("offsets: it has no entries"));
 
         let (tables, [offsets, ids]) = (good().tables(&stream, Element::I64), good().arrays(&stream, Element::I64));
-        let [short_offsets, short_ids] = good().arrays(&stream, Element::I32);
         let floats = Array::from_slice(&stream, &[0.0_f32; 8]).unwrap();
         let error = |offsets, ids| unique_indices(&stream, &tables, offsets, ids, everything()).unwrap_err();
-        assert_eq!(error(&short_offsets, &ids), invalid("offsets: it is int32, but indices is int64"));
-        assert_eq!(error(&short_offsets, &short_ids), invalid("indices: it is int32, but hash_size_cumsum is int64"));
+        assert_eq!(error(&floats, &ids), invalid("offsets: expected int32 or int64, found float32"));
         assert_eq!(error(&offsets, &floats), invalid("indices: expected int32 or int64, found float32"));
     }
 }

@@ -8,6 +8,7 @@ use longshore_runtime::{Buffer, Device, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 
 use crate::fault::STATUS_WORDS;
+use crate::output::{Allocate, Arena, Output, working_memory};
 
 /// Memory for one call at a time, on any stream of one GPU.
 #[derive(Default)]
@@ -18,6 +19,9 @@ pub struct Workspace {
     zeros: Option<Buffer>,
     /// Whether a call was cut short before they could.
     soiled: bool,
+    /// Whether the driver has refused memory that the caller had. It then grows no more, since each try may wait for
+    /// the GPU, and calls that need more borrow the caller's.
+    borrows: bool,
     mailbox: Option<Mailbox>,
     last_use: Option<Event>,
 }
@@ -58,15 +62,22 @@ impl Workspace {
     }
 
     /// Starts a call that needs `(scratch, zeros)` bytes, and in which the host `waits` or does not.
-    pub(crate) fn lease<'a>(&'a mut self, stream: &'a Stream, bytes: (usize, usize), waits: bool) -> Result<Lease<'a>> {
+    pub(crate) fn lease<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        bytes: (usize, usize),
+        waits: bool,
+        allocate: Allocate,
+    ) -> Result<Lease<'a>> {
         let device = stream.device();
         let capturing = stream.is_capturing()?;
-        let fits = |buffer: &Option<Buffer>, bytes| buffer.as_ref().map_or(0, Buffer::len) >= bytes;
         if capturing && waits {
             let cause = "it is capturing a graph, but this call waits for the GPU; Deduplicator's enqueue does not";
             return Err(Error::invalid("stream", cause));
         }
-        if capturing && !(fits(&self.scratch, bytes.0) && fits(&self.zeros, bytes.1)) {
+        let has_room = fits(&self.scratch, bytes.0) && fits(&self.zeros, bytes.1);
+        let must_borrow = !has_room && self.borrows;
+        if capturing && !has_room && !must_borrow {
             return Err(Error::invalid(
                 "max_ids",
                 "it is below this batch, and no workspace can grow in a graph capture",
@@ -84,11 +95,23 @@ impl Workspace {
         if let Some(last_use) = self.last_use.as_ref().filter(|_| !capturing) {
             stream.wait(last_use)?;
         }
+        let [scratch, zeros] = match (!must_borrow).then(|| self.prepare(stream, bytes, capturing)) {
+            Some(Err(refusal @ Error::OutOfMemory(_))) => {
+                lend(stream, bytes, allocate).inspect(|_| self.borrows = true).or(Err(refusal))?
+            }
+            Some(own) => own?,
+            None => lend(stream, bytes, allocate)?,
+        };
+        Ok(Lease { scratch, zeros, mailbox, stream, capturing, workspace: self, finished: false })
+    }
+
+    /// Returns the addresses of its own two parts, grown to `bytes`.
+    fn prepare(&mut self, stream: &Stream, bytes: (usize, usize), capturing: bool) -> Result<[u64; 2]> {
         self.soiled |= !fits(&self.zeros, bytes.1);
         for (buffer, bytes) in [(&mut self.scratch, bytes.0), (&mut self.zeros, bytes.1)] {
             if !fits(buffer, bytes) {
                 *buffer = None;
-                *buffer = Some(device.allocate(with_room_to_grow(bytes))?);
+                *buffer = Some(stream.device().allocate(with_room_to_grow(bytes))?);
             }
         }
         if let Some(zeros) = self.zeros.as_ref().filter(|_| self.soiled) {
@@ -99,9 +122,23 @@ impl Workspace {
         if capturing {
             stream.hold((self.scratch.clone(), self.zeros.clone()))?;
         }
-        let [scratch, zeros] = [&self.scratch, &self.zeros].map(|buffer| buffer.as_ref().map_or(0, Buffer::address));
-        Ok(Lease { scratch, zeros, mailbox, stream, capturing, workspace: self, finished: false })
+        Ok([&self.scratch, &self.zeros].map(|buffer| buffer.as_ref().map_or(0, Buffer::address)))
     }
+}
+
+fn fits(buffer: &Option<Buffer>, bytes: usize) -> bool {
+    buffer.as_ref().map_or(0, Buffer::len) >= bytes
+}
+
+/// Returns the addresses of a workspace's two parts in the caller's memory, for one call.
+fn lend(stream: &Stream, bytes: (usize, usize), allocate: Allocate) -> Result<[u64; 2]> {
+    let mut arena = Arena(0);
+    let offsets = [bytes.0, bytes.1].map(|bytes| arena.take(bytes, 1));
+    let start = working_memory(allocate, Output::Workspace, arena.0 as usize)?;
+    let [scratch, zeros] = offsets.map(|offset| start + offset);
+    // SAFETY: the operator's caller vouches for what `allocate` gives.
+    unsafe { fill(stream, &Buffer::from_raw(stream.device(), zeros, bytes.1, ())?, 0) }?;
+    Ok([scratch, zeros])
 }
 
 impl Lease<'_> {

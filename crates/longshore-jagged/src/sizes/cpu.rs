@@ -13,10 +13,10 @@ use crate::output::{Allocate, Output};
 /// # Safety
 /// As [`super::raw`].
 pub unsafe fn hash_size_cumsum(batch: &Batch, allocate: Allocate) -> Result<()> {
-    unsafe fn run<I: Index>(batch: &Batch, allocate: Allocate) -> Result<()> {
+    unsafe fn run<I: Index, O: Index>(batch: &Batch, allocate: Allocate) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            let bases = bases::<I>(batch.offsets.as_slice(), batch.ids.as_slice(), batch.batch_size)?;
+            let bases = bases::<I, O>(batch.offsets.as_slice(), batch.ids.as_slice(), batch.batch_size)?;
             output(allocate, Output::HashSizeCumsum, bases.len())?.copy_from_slice(&bases);
             let groups = output(allocate, Output::HashSizeOffsets, bases.len())?;
             groups.iter_mut().zip(0..).for_each(|(start, group)| *start = I::of(group));
@@ -24,7 +24,7 @@ pub unsafe fn hash_size_cumsum(batch: &Batch, allocate: Allocate) -> Result<()> 
         Ok(())
     }
     // SAFETY: as above.
-    unsafe { for_index!(batch.index(), run(batch, allocate)) }
+    unsafe { for_index!(batch.index(), batch.offsets.element, run(batch, allocate)) }
 }
 
 /// Names the fault that a GPU has found.
@@ -32,16 +32,18 @@ pub unsafe fn hash_size_cumsum(batch: &Batch, allocate: Allocate) -> Result<()> 
 /// # Safety
 /// The batch is valid memory of the stream's device.
 pub unsafe fn explain_sizes(stream: &Stream, batch: &Batch) -> Error {
-    unsafe fn run<I: Index>(stream: &Stream, batch: &Batch) -> Result<()> {
+    unsafe fn run<I: Index, O: Index>(stream: &Stream, batch: &Batch) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
-        let (offsets, ids) = unsafe { (batch.offsets.download::<I>(stream)?, batch.ids.download(stream)?) };
+        let (offsets, ids) = unsafe { (batch.offsets.download::<O>(stream)?, batch.ids.download::<I>(stream)?) };
         bases(&offsets, &ids, batch.batch_size).map(drop)
     }
     // SAFETY: as above.
-    unsafe { for_index!(batch.index(), run(stream, batch)) }.err().unwrap_or_else(changed_meanwhile)
+    unsafe { for_index!(batch.index(), batch.offsets.element, run(stream, batch)) }
+        .err()
+        .unwrap_or_else(changed_meanwhile)
 }
 
-fn bases<I: Index>(offsets: &[I], ids: &[I], batch_size: usize) -> Result<Vec<I>> {
+fn bases<I: Index, O: Index>(offsets: &[O], ids: &[I], batch_size: usize) -> Result<Vec<I>> {
     let ids_of = |t: usize| &ids[offsets[t * batch_size].unsigned()..offsets[(t + 1) * batch_size].unsigned()];
     let largest_ids = parallel(|| {
         check_offsets(offsets, ids.len())?;

@@ -6,7 +6,7 @@ use longshore_runtime::{Result, Stream};
 use super::cpu;
 use crate::Element;
 use crate::batch::Batch;
-use crate::gpu::{Step, Workspace, step, variant};
+use crate::gpu::{Step, Workspace, step, type_name, variant};
 use crate::output::{Allocate, Output};
 
 /// `SizeArgs` in `sizes.cuh`.
@@ -25,8 +25,9 @@ struct SizeArgs {
     run: u32,
 }
 
-fn kernels(index: Element) -> [Step<SizeArgs>; 2] {
+fn kernels((index, offset): (Element, Element)) -> [Step<SizeArgs>; 2] {
     [step!("sizes_find", ["offsets.cuh", "sizes.cuh"], index, 256, 4), step!("sizes_sum", ["sizes.cuh"], index, 512, 1)]
+        .map(|step| step.define("OFFSET", type_name(offset)))
 }
 
 /// # Safety
@@ -37,8 +38,8 @@ pub unsafe fn hash_size_cumsum(
     batch: &Batch,
     allocate: Allocate,
 ) -> Result<()> {
-    let [sizes_find, sizes_sum] = variant(stream.device(), batch.index(), kernels);
-    let mut lease = workspace.lease(stream, (0, 8 * (batch.features + 1)), true)?;
+    let [sizes_find, sizes_sum] = variant(stream.device(), (batch.index(), batch.offsets.element), kernels);
+    let mut lease = workspace.lease(stream, (0, 8 * (batch.features + 1)), true, allocate)?;
     let tiles = sizes_find.tiles(batch.ids.len);
     let run = tiles.div_ceil(8 * stream.device().properties().multiprocessors as usize).max(1);
     let mut args = SizeArgs {
@@ -73,6 +74,9 @@ mod tests {
 
     #[test]
     fn every_kernel_compiles_for_every_architecture() {
-        [Element::I32, Element::I64].into_iter().flat_map(kernels).for_each(|step| step.compile_everywhere());
+        [(Element::I32, Element::I64), (Element::I64, Element::I32)]
+            .into_iter()
+            .flat_map(kernels)
+            .for_each(|step| step.compile_everywhere());
     }
 }

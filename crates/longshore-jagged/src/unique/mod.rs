@@ -9,7 +9,7 @@ use std::fmt;
 use longshore_runtime::{Result, Stream};
 
 use self::raw::{UniqueInputs, Verdict};
-use crate::call::run;
+use crate::call::{no_pool, run};
 use crate::fault::read_status;
 use crate::gpu::Workspace;
 use crate::output::Output;
@@ -41,7 +41,8 @@ impl Options {
     }
 }
 
-/// A batch without its repeats. Every array but `reverse` has the indices' type.
+/// A batch without its repeats. `lengths` and `offsets` have the type of the batch's offsets, and the other arrays
+/// but `reverse` that of its indices.
 ///
 /// Their memory is reused as soon as they are dropped, so hold them (`Stream::hold`) for a kernel of your own.
 #[derive(Clone, Debug)]
@@ -72,12 +73,25 @@ pub fn unique_indices(
     indices: &Array,
     options: Options,
 ) -> Result<Unique> {
-    Ok(deduplicate(stream, None, tables, [offsets, indices], options, Verdict::Returned)?.0)
+    Ok(deduplicate(stream, None, tables, [offsets, indices], None, options, Verdict::Returned)?.0)
+}
+
+/// As [`unique_indices`], where feature `t` has `batch_sizes[t]` samples, which follow those of the feature before.
+pub fn unique_indices_with_batch_sizes(
+    stream: &Stream,
+    tables: &Tables,
+    offsets: &Array,
+    indices: &Array,
+    batch_sizes: &[usize],
+    options: Options,
+) -> Result<Unique> {
+    Ok(deduplicate(stream, None, tables, [offsets, indices], Some(batch_sizes), options, Verdict::Returned)?.0)
 }
 
 /// Deduplicates batches for one set of tables, in a workspace of its own.
 pub struct Deduplicator {
     tables: Tables,
+    batch_sizes: Option<Vec<usize>>,
     workspace: Workspace,
 }
 
@@ -88,8 +102,14 @@ impl Deduplicator {
         let mut workspace = Workspace::default();
         let bases = tables.hash_size_cumsum.view("hash_size_cumsum", stream.device())?;
         let group_starts = tables.hash_size_offsets.view("hash_size_offsets", stream.device())?;
-        raw::reserve(stream, &mut workspace, [bases, group_starts], max_ids)?;
-        Ok(Self { tables, workspace })
+        raw::reserve(stream, &mut workspace, [bases, group_starts], max_ids, &mut |_, _, _| Err(no_pool()))?;
+        Ok(Self { tables, batch_sizes: None, workspace })
+    }
+
+    /// Gives each feature of the later batches this many samples, as [`unique_indices_with_batch_sizes`] does. With
+    /// `None` all have the same number again.
+    pub fn set_batch_sizes(&mut self, batch_sizes: Option<Vec<usize>>) {
+        self.batch_sizes = batch_sizes;
     }
 
     /// As [`unique_indices`].
@@ -101,14 +121,30 @@ impl Deduplicator {
         options: Options,
     ) -> Result<Unique> {
         let workspace = Some(&mut self.workspace);
-        Ok(deduplicate(stream, workspace, &self.tables, [offsets, indices], options, Verdict::Returned)?.0)
+        Ok(deduplicate(
+            stream,
+            workspace,
+            &self.tables,
+            [offsets, indices],
+            self.batch_sizes.as_deref(),
+            options,
+            Verdict::Returned,
+        )?
+        .0)
     }
 
     /// As [`unique_indices`], but the host never waits, so it can be captured in a graph.
     pub fn enqueue(&mut self, stream: &Stream, offsets: &Array, indices: &Array, options: Options) -> Result<Enqueued> {
         let workspace = Some(&mut self.workspace);
-        let (padded, status) =
-            deduplicate(stream, workspace, &self.tables, [offsets, indices], options, Verdict::LeftOnDevice)?;
+        let (padded, status) = deduplicate(
+            stream,
+            workspace,
+            &self.tables,
+            [offsets, indices],
+            self.batch_sizes.as_deref(),
+            options,
+            Verdict::LeftOnDevice,
+        )?;
         Ok(Enqueued { padded, status: status.expect("a status was asked for") })
     }
 
@@ -147,6 +183,7 @@ fn deduplicate(
     workspace: Option<&mut Workspace>,
     tables: &Tables,
     [offsets, indices]: [&Array; 2],
+    batch_sizes: Option<&[usize]>,
     options: Options,
     verdict: Verdict,
 ) -> Result<(Unique, Option<Array>)> {
@@ -156,6 +193,7 @@ fn deduplicate(
         hash_size_offsets: tables.hash_size_offsets.view("hash_size_offsets", device)?,
         offsets: offsets.view("offsets", device)?,
         indices: indices.view("indices", device)?,
+        batch_sizes,
     };
     let arrays = [&tables.hash_size_cumsum, &tables.hash_size_offsets, offsets, indices];
     // SAFETY: the views are of these arrays, which do not change, and which `run` holds with the outputs.

@@ -9,14 +9,15 @@ use crate::cpu::on_cpu;
 use crate::gpu::Workspace;
 use crate::output::Allocate;
 
-/// The arguments of FBGEMM's `jagged_unique_indices`.
+/// The arguments of FBGEMM's `jagged_unique_indices`, and each feature's number of samples.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
-pub struct UniqueInputs {
+pub struct UniqueInputs<'a> {
     pub hash_size_cumsum: View,
     pub hash_size_offsets: View,
     pub offsets: View,
     pub indices: View,
+    pub batch_sizes: Option<&'a [usize]>,
 }
 
 /// Where the number of unique ids, or an error, goes.
@@ -42,7 +43,12 @@ pub unsafe fn unique_indices(
     allocate: Allocate,
 ) -> Result<usize> {
     let (bases, group_starts) = (inputs.hash_size_cumsum, inputs.hash_size_offsets);
-    let batch = Batch::of_tables(bases, group_starts, inputs.offsets, inputs.indices)?;
+    let batch = Batch::of_features(
+        inputs.offsets,
+        inputs.indices,
+        batch::check_tables(bases, group_starts)?,
+        inputs.batch_sizes,
+    )?;
     let job = UniqueJob { bases, group_starts, batch, options, verdict };
     // SAFETY: the caller vouches for the memory.
     unsafe {
@@ -63,11 +69,17 @@ pub(crate) struct UniqueJob {
 }
 
 /// Checks the tables' types and lengths, and makes room in `workspace` for batches of up to `ids`.
-pub fn reserve(stream: &Stream, workspace: &mut Workspace, tables: [View; 2], ids: usize) -> Result<()> {
+pub fn reserve(
+    stream: &Stream,
+    workspace: &mut Workspace,
+    tables: [View; 2],
+    ids: usize,
+    allocate: Allocate,
+) -> Result<()> {
     let features = batch::check_tables(tables[0], tables[1])?;
     batch::check_count("max_ids", ids, "ids")?;
     if stream.device().is_cpu() || ids == 0 {
         return Ok(());
     }
-    gpu::reserve(stream, workspace, tables[0].element, features, ids)
+    gpu::reserve(stream, workspace, tables[0].element, features, ids, allocate)
 }

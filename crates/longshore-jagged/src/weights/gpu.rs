@@ -7,6 +7,7 @@ use longshore_runtime::{Result, Stream};
 use super::cpu;
 use crate::array::{Element, View};
 use crate::gpu::{Step, Workspace, step, type_name, variant};
+use crate::output::Allocate;
 
 /// `WeightArgs` in `weights.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -42,16 +43,23 @@ pub unsafe fn acc_weights_and_counts(
     weights: View,
     reverse: View,
     totals: View,
+    allocate: Allocate,
 ) -> Result<()> {
     // SAFETY: the caller vouches for the memory.
-    unsafe { add_up(stream, workspace, [weights, reverse, totals], reverse.len > EXACT_IN_A_FLOAT) }
+    unsafe { add_up(stream, workspace, [weights, reverse, totals], reverse.len > EXACT_IN_A_FLOAT, allocate) }
 }
 
-unsafe fn add_up(stream: &Stream, workspace: &mut Workspace, arrays: [View; 3], whole_counts: bool) -> Result<()> {
+unsafe fn add_up(
+    stream: &Stream,
+    workspace: &mut Workspace,
+    arrays: [View; 3],
+    whole_counts: bool,
+    allocate: Allocate,
+) -> Result<()> {
     let [weights, reverse, totals] = arrays;
     let add = variant(stream.device(), (reverse.element, weights.element), adder);
     let unique = totals.len / 2;
-    let mut lease = workspace.lease(stream, (0, 8), true)?;
+    let mut lease = workspace.lease(stream, (0, 8), true, allocate)?;
     let args = WeightArgs {
         weights: weights.address,
         reverse: reverse.address,
@@ -109,7 +117,7 @@ mod tests {
         ];
         let views = arrays.each_ref().map(|array| array.view("array", gpu).unwrap());
         // SAFETY: the arrays outlive the work, which `to_vec` waits for.
-        unsafe { add_up(&stream, &mut Workspace::default(), views, true) }.unwrap();
+        unsafe { add_up(&stream, &mut Workspace::default(), views, true, &mut |_, _, _| unreachable!()) }.unwrap();
         assert!(arrays[2].to_vec::<f32>(&stream).unwrap() == [1.5, 3.0].repeat(UNIQUE));
     }
 }

@@ -39,7 +39,9 @@ pub unsafe fn raw(stream: &Stream, weights: View, reverse: View, num_unique: usi
         if stream.device().is_cpu() {
             return on_cpu(|| cpu::acc_weights_and_counts(weights, reverse, totals));
         }
-        Workspace::borrow(stream, |workspace| gpu::acc_weights_and_counts(stream, workspace, weights, reverse, totals))
+        Workspace::borrow(stream, |workspace| {
+            gpu::acc_weights_and_counts(stream, workspace, weights, reverse, totals, allocate)
+        })
     }
 }
 

@@ -107,14 +107,22 @@ impl Batch {
     }
 
     pub fn ids_of(&self, feature: usize) -> &[i64] {
-        let start = |feature: usize| self.offsets[feature * self.batch_size()] as usize;
-        &self.ids[start(feature)..start(feature + 1)]
+        self.ids_between(feature * self.batch_size(), (feature + 1) * self.batch_size())
+    }
+
+    fn ids_between(&self, first_sample: usize, end: usize) -> &[i64] {
+        &self.ids[self.offsets[first_sample] as usize..self.offsets[end] as usize]
     }
 
     /// The results with [`everything`], from a sorted map of the keys.
     pub fn expected(&self) -> Found {
-        let features = self.bases.len() - 1;
-        let keyed = || (0..features).flat_map(|t| self.ids_of(t).iter().map(move |&id| (self.bases[t] + id, id, t)));
+        self.expected_with(&vec![self.batch_size(); self.bases.len() - 1])
+    }
+
+    pub fn expected_with(&self, batch_sizes: &[usize]) -> Found {
+        let (features, firsts) = (batch_sizes.len(), starts(batch_sizes.iter().map(|&size| size as i64)));
+        let ids_of = |t: usize| self.ids_between(firsts[t] as usize, firsts[t + 1] as usize);
+        let keyed = || (0..features).flat_map(|t| ids_of(t).iter().map(move |&id| (self.bases[t] + id, id, t)));
         let mut seen = BTreeMap::new();
         for (key, id, feature) in keyed() {
             seen.entry(key).or_insert((id, 0, feature as i64)).1 += 1;
@@ -126,7 +134,7 @@ impl Batch {
         let mut lengths = Vec::new();
         for group in self.groups.windows(2) {
             let (count, samples) =
-                (before(group[1]) - before(group[0]), (group[1] - group[0]) * self.batch_size() as i64);
+                (before(group[1]) - before(group[0]), firsts[group[1] as usize] - firsts[group[0] as usize]);
             lengths.extend((0..samples).map(|n| count / samples + i64::from(n < count % samples)));
         }
         Found {

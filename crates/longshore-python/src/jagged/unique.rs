@@ -7,15 +7,15 @@ use longshore::jagged::Options;
 use longshore::jagged::internal::{self as raw, Argument, Output, UniqueInputs, Verdict};
 use longshore_runtime::internal::interrupt;
 use parking_lot::Mutex;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Object;
 use super::input::Input;
 use super::outputs::{run, shorten};
-use crate::detach::detach;
 use crate::error::OrRaise;
-use crate::number::{count, flag};
+use crate::number::{count, flag, text};
 
 /// What a `Deduplicator` keeps between calls.
 #[pyclass(frozen, module = "longshore._native")]
@@ -52,7 +52,7 @@ impl Workspace {
         let (stream, tables, ids) =
             (bases.stream_with(&[&groups])?, [bases.view, groups.view], count("max_ids", max_ids, 0)?);
         let mut workspace = raw::Workspace::default();
-        detach(max_ids.py(), || raw::reserve(&stream, &mut workspace, tables, ids))?;
+        run(&bases, |allocate| raw::reserve(&stream, &mut workspace, tables, ids, allocate))?;
         Ok(Self { bytes: workspace.bytes().into(), memory: Mutex::new(workspace) })
     }
 
@@ -64,6 +64,7 @@ impl Workspace {
 
 /// Without `wait`, the status comes first and the outputs are padded.
 #[pyfunction]
+#[pyo3(signature = (arrays, sorted, counts, features, workspace, wait, batch_sizes=None))]
 pub fn unique_indices<'py>(
     arrays: (Object<'py>, Object<'py>, Object<'py>, Object<'py>),
     sorted: &Object<'py>,
@@ -71,17 +72,20 @@ pub fn unique_indices<'py>(
     features: &Object<'py>,
     workspace: Option<&Workspace>,
     wait: bool,
+    batch_sizes: Option<&Object<'py>>,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let py = arrays.0.py();
     let (bases, groups) =
         (Input::new(Argument::HASH_SIZE_CUMSUM, &arrays.0)?, Input::new(Argument::HASH_SIZE_OFFSETS, &arrays.1)?);
     let (offsets, ids) = (Input::new(Argument::OFFSETS, &arrays.2)?, Input::new(Argument::INDICES, &arrays.3)?);
     let stream = ids.stream_with(&[&bases, &groups, &offsets])?;
+    let batch_sizes = batch_sizes.map(read_batch_sizes).transpose()?;
     let inputs = UniqueInputs {
         hash_size_cumsum: bases.view,
         hash_size_offsets: groups.view,
         offsets: offsets.view,
         indices: ids.view,
+        batch_sizes: batch_sizes.as_deref(),
     };
     let options = Options::default()
         .unsorted(!flag("sorted", sorted)?)
@@ -106,6 +110,14 @@ pub fn unique_indices<'py>(
     use Output::*;
     let in_order = [Status, Lengths, Offsets, Unique, Reverse, Counts, Features];
     PyTuple::new(py, Vec::from_iter(in_order.into_iter().filter_map(|name| outputs.optional(name))))
+}
+
+fn read_batch_sizes(sizes: &Object<'_>) -> PyResult<Vec<usize>> {
+    if sizes.getattr_opt("__len__")?.is_none() {
+        let found = text(&sizes.get_type())?;
+        return Err(PyTypeError::new_err(format!("batch_sizes: expected a sequence of ints, found {found}")));
+    }
+    sizes.try_iter()?.map(|size| count("batch_sizes", &size?, 0)).collect()
 }
 
 /// The number of unique ids, or the exception, that a status holds.

@@ -7,7 +7,7 @@ use longshore_runtime::{Buffer, Result, Stream};
 use super::ENTRY_BYTES;
 use crate::Element;
 use crate::gpu::{Step, step, type_name, variant};
-use crate::output::{Allocate, Arena, scratch};
+use crate::output::{Allocate, Arena, Output, working_memory};
 use crate::rows::Rows;
 
 /// `SumArgs` in `sum_chunks.cu`.
@@ -66,7 +66,7 @@ pub unsafe fn add_up(stream: &Stream, entries: u64, values: Rows, sums: Rows, al
     let later = later_launches(values.count)
         .map(|count| (count, arena.take(count, ENTRY_BYTES), arena.take(count, 4 * values.width)));
     let later = Vec::from_iter(later);
-    let start = scratch(allocate, arena.0 as usize)?;
+    let start = working_memory(allocate, Output::Scratch, arena.0 as usize)?;
     let mut later = later.into_iter().map(|(count, entries, address)| {
         (start + entries, Rows { address: start + address, count, element: Element::F32, ..values })
     });

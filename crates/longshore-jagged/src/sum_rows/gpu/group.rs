@@ -6,7 +6,7 @@ use longshore_runtime::{Result, Stream};
 use super::ENTRY_BYTES;
 use crate::array::{Element, View};
 use crate::gpu::{Step, step, variant};
-use crate::output::{Allocate, Arena, scratch};
+use crate::output::{Allocate, Arena, Output, working_memory};
 
 /// As in `group.cuh`.
 const DIGIT_BITS: u32 = 8;
@@ -61,7 +61,7 @@ pub unsafe fn by_row(stream: &Stream, reverse: View, rows: usize, strays: u64, a
         let sizes = [(reverse.len, ENTRY_BYTES), (reverse.len, ENTRY_BYTES), (digits * tiles, 4), (digits, 4)];
         (sizes.map(|(entries, bytes)| arena.take(entries, bytes)), arena.0)
     };
-    let start = scratch(allocate, bytes as usize)?;
+    let start = working_memory(allocate, Output::Scratch, bytes as usize)?;
     let [even, odd, counts, totals] = arrays.map(|offset| start + offset);
     let mut args = GroupArgs {
         reverse: reverse.address,

@@ -15,6 +15,8 @@ use rayon::prelude::*;
 use self::distinct::Distinct;
 use super::Options;
 use super::raw::{UniqueJob, Verdict};
+use crate::array::{Element, View};
+use crate::batch::Batch;
 use crate::cpu::{Index, check_offsets, for_index, largest, output, take};
 use crate::fault::{Fault, Kind, STATUS_WORDS};
 use crate::output::{Allocate, Output};
@@ -23,15 +25,25 @@ use crate::output::{Allocate, Output};
 /// As [`super::raw::unique_indices`].
 pub unsafe fn unique_indices(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
     // SAFETY: the caller vouches for the memory.
-    unsafe { for_index!(job.batch.index(), run(job, allocate)) }
+    unsafe { for_index!(job.batch.index(), job.batch.offsets.element, run(job, allocate)) }
 }
 
-unsafe fn run<I: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
+unsafe fn run<I: Index, O: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
     let UniqueJob { batch, options, .. } = job;
     // SAFETY: the caller vouches for the inputs.
-    let [bases, group_starts, offsets, ids] =
-        [job.bases, job.group_starts, batch.offsets, batch.ids].map(|view| unsafe { view.as_slice::<I>() });
-    let inputs = Inputs { bases, group_starts, offsets, ids, batch_size: batch.batch_size };
+    let inputs = unsafe {
+        let (bases, group_starts) = (widened(job.bases)?, widened(job.group_starts)?);
+        let largest_key = if job.bases.element == Element::I64 { i64::MAX } else { I::MAX };
+        Inputs::<I, O> {
+            bases,
+            group_starts,
+            offsets: batch.offsets.as_slice(),
+            ids: batch.ids.as_slice(),
+            batch,
+            largest_key,
+        }
+    };
+    let ids = inputs.ids;
     let padded = job.verdict == Verdict::LeftOnDevice;
     // SAFETY: the caller vouches for `allocate`.
     let (status, mut out) = unsafe {
@@ -57,8 +69,8 @@ unsafe fn run<I: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
 
     status.copy_from_slice(&found.map_or_else(Fault::status, |unique| [unique as i64, 0, 0, 0, 0, 0]));
     if found.is_err() {
-        out.lengths.fill(I::of(0));
-        out.offsets.fill(I::of(0));
+        out.lengths.fill(O::of(0));
+        out.offsets.fill(O::of(0));
         out.reverse.fill(0);
     }
     for (array, padding) in [(out.unique, 0), (out.counts, 0), (out.features, usize::MAX)] {
@@ -67,18 +79,32 @@ unsafe fn run<I: Index>(job: &UniqueJob, allocate: Allocate) -> Result<usize> {
     Ok(ids.len())
 }
 
-struct Inputs<'a, I> {
-    bases: &'a [I],
-    group_starts: &'a [I],
-    offsets: &'a [I],
+/// A copy of one of the tables' arrays.
+///
+/// # Safety
+/// As [`View::as_slice`].
+unsafe fn widened(array: View) -> Result<Vec<i64>, Refused> {
+    unsafe fn run<I: Index>(array: View) -> Result<Vec<i64>, Refused> {
+        // SAFETY: the caller vouches for the memory.
+        vectors::collect(unsafe { array.as_slice::<I>() }.iter().map(|entry| entry.get()))
+    }
+    // SAFETY: as above.
+    unsafe { for_index!(array.element, run(array)) }
+}
+
+struct Inputs<'a, I, O> {
+    bases: Vec<i64>,
+    group_starts: Vec<i64>,
+    offsets: &'a [O],
     ids: &'a [I],
-    batch_size: usize,
+    batch: &'a Batch,
+    largest_key: i64,
 }
 
 /// `counts` and `features` are empty unless they were asked for.
-struct Outputs<'a, I> {
-    lengths: &'a mut [I],
-    offsets: &'a mut [I],
+struct Outputs<'a, I, O> {
+    lengths: &'a mut [O],
+    offsets: &'a mut [O],
     unique: &'a mut [I],
     reverse: &'a mut [i64],
     counts: &'a mut [I],
@@ -102,10 +128,11 @@ impl From<Refused> for Failure {
     }
 }
 
-impl<I: Index> Inputs<'_, I> {
+impl<I: Index, O: Index> Inputs<'_, I, O> {
     /// Returns the number of unique ids.
-    fn deduplicate(&self, options: Options, out: &mut Outputs<I>) -> Result<usize, Failure> {
+    fn deduplicate(&self, options: Options, out: &mut Outputs<I, O>) -> Result<usize, Failure> {
         self.check_tables().and_then(|()| check_offsets(self.offsets, self.ids.len())).map_err(Failure::Input)?;
+        self.check_groups().map_err(Failure::Input)?;
         let tables = self.find_distinct(options, out.reverse)?;
         Ok(self.write(&tables, out)?)
     }
@@ -115,36 +142,64 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     fn positions(&self, features: &Range<usize>) -> Range<usize> {
-        let start = |feature: usize| self.offsets[feature * self.batch_size].unsigned();
+        let start = |feature: usize| self.offsets[self.batch.first_sample(feature)].unsigned();
         start(features.start)..start(features.end)
     }
 
     fn check_tables(&self) -> Result<(), Fault> {
         let features = self.feature_count();
-        let before = |array: &[I], entry: usize| entry.checked_sub(1).map_or(0, |before| array[before].get());
-        if let Some(place) = (0..=features).find(|&t| self.bases[t].get() < before(self.bases, t)) {
-            let (value, limit) = (self.bases[place].get(), before(self.bases, place));
+        let before = |array: &[i64], entry: usize| entry.checked_sub(1).map_or(0, |before| array[before]);
+        if let Some(place) = (0..=features).find(|&t| self.bases[t] < before(&self.bases, t)) {
+            let (value, limit) = (self.bases[place], before(&self.bases, place));
             return Err(Fault { kind: Kind::BadBase, place, value, limit });
         }
         let limit = features as i64;
         let valid_starts = |g| match g {
             0 => 0..=0,
             _ if g == features => limit..=limit,
-            _ => before(self.group_starts, g)..=limit,
+            _ => before(&self.group_starts, g)..=limit,
         };
-        match (0..=features).find(|&g| !valid_starts(g).contains(&self.group_starts[g].get())) {
-            Some(place) => Err(Fault { kind: Kind::BadGroup, place, value: self.group_starts[place].get(), limit }),
+        match (0..=features).find(|&g| !valid_starts(g).contains(&self.group_starts[g])) {
+            Some(place) => Err(Fault { kind: Kind::BadGroup, place, value: self.group_starts[place], limit }),
+            None => Ok(()),
+        }
+    }
+
+    fn group_of(&self, feature: usize) -> Range<usize> {
+        let next = self.group_starts.partition_point(|start| start.unsigned() <= feature);
+        self.group_starts[next - 1].unsigned()..self.group_starts[next].unsigned()
+    }
+
+    /// The features of each table.
+    fn tables(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        self.bases[..self.feature_count()].chunk_by(i64::eq).map(move |sharers| {
+            end += sharers.len();
+            end - sharers.len()..end
+        })
+    }
+
+    /// A table's ids go to the samples of its last feature's group, so that must have some.
+    fn check_groups(&self) -> Result<(), Fault> {
+        let is_stranded = |features: &Range<usize>| {
+            let Range { start, end } = self.group_of(features.end - 1);
+            self.batch.first_sample(start) == self.batch.first_sample(end) && !self.positions(features).is_empty()
+        };
+        match self.batch.first_samples.as_ref().and_then(|_| self.tables().find(is_stranded)) {
+            Some(features) => {
+                Err(Fault { kind: Kind::GroupWithoutSamples, place: features.end - 1, value: 0, limit: 0 })
+            }
             None => Ok(()),
         }
     }
 
     /// Returns the largest id of the table of these features.
     fn check_ids(&self, features: &Range<usize>) -> Result<usize, Fault> {
-        let base = self.bases[features.start].get();
+        let base = self.bases[features.start];
         let (limit, too_large) = if features.end == self.feature_count() {
-            (I::MAX - base, Kind::KeyOverflow)
+            (self.largest_key - base, Kind::KeyOverflow)
         } else {
-            (self.bases[features.end].get() - base - 1, Kind::IdPastTable)
+            (self.bases[features.end] - base - 1, Kind::IdPastTable)
         };
         let largest = largest(&self.ids[self.positions(features)]).unwrap_or(0);
         let first_fault = |place: usize| {
@@ -157,12 +212,8 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     fn find_distinct(&self, options: Options, mut reverse: &mut [i64]) -> Result<Vec<Table>, Failure> {
-        let (mut sharers, mut end) = (vectors::with_capacity(self.feature_count())?, 0);
-        for run in self.bases[..self.feature_count()].chunk_by(I::eq) {
-            let features = end..end + run.len();
-            end = features.end;
-            sharers.push((take(&mut reverse, self.positions(&features).len()), features));
-        }
+        let sharers = self.tables().map(|features| (take(&mut reverse, self.positions(&features).len()), features));
+        let sharers = vectors::collect(sharers)?;
         vectors::try_par_collect(sharers.into_par_iter().with_max_len(1).map(|(reverse, features)| {
             let largest = self.check_ids(&features).map_err(Failure::Input)?;
             let distinct = Distinct::new(&self.ids[self.positions(&features)], largest, !options.unsorted, reverse)?;
@@ -171,7 +222,7 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     /// Returns the number of unique ids.
-    fn write(&self, tables: &[Table], out: &mut Outputs<I>) -> Result<usize, Refused> {
+    fn write(&self, tables: &[Table], out: &mut Outputs<I, O>) -> Result<usize, Refused> {
         // By feature: how many unique ids the tables before its own have.
         let mut unique_before = vectors::with_capacity(self.bases.len())?;
         let mut total = 0;
@@ -192,7 +243,7 @@ impl<I: Index> Inputs<'_, I> {
             self.tally(&table.features, first, reverse, counts, features);
             Ok(())
         })?;
-        self.write_lengths(&unique_before, out.lengths, out.offsets);
+        self.write_lengths(&unique_before, out.lengths, out.offsets)?;
         Ok(total)
     }
 
@@ -215,18 +266,30 @@ impl<I: Index> Inputs<'_, I> {
     }
 
     /// A group's unique ids are dealt evenly to its samples, the first of which get one more.
-    fn write_lengths(&self, unique_before: &[usize], lengths: &mut [I], offsets: &mut [I]) {
-        offsets[lengths.len()] = I::of(unique_before[self.feature_count()]);
-        let features = lengths.par_chunks_mut(self.batch_size).zip(offsets.par_chunks_mut(self.batch_size));
-        features.enumerate().for_each(|(feature, (lengths, offsets))| {
-            let next_group = self.group_starts.partition_point(|start| start.unsigned() <= feature);
-            let [begin, end] = [next_group - 1, next_group].map(|group| self.group_starts[group].unsigned());
-            let (unique, samples) = (unique_before[end] - unique_before[begin], (end - begin) * self.batch_size);
-            let (each, spare) = (unique / samples, unique % samples);
-            for (n, (length, offset)) in ((feature - begin) * self.batch_size..).zip(lengths.iter_mut().zip(offsets)) {
-                *length = I::of(each + usize::from(n < spare));
-                *offset = I::of(unique_before[begin] + n * each + n.min(spare));
+    fn write_lengths(
+        &self,
+        unique_before: &[usize],
+        mut lengths: &mut [O],
+        mut offsets: &mut [O],
+    ) -> Result<(), Refused> {
+        offsets[lengths.len()] = O::of(unique_before[self.feature_count()]);
+        let first_sample = |feature| self.batch.first_sample(feature);
+        let shares = vectors::collect((0..self.feature_count()).map(|feature| {
+            let samples = first_sample(feature + 1) - first_sample(feature);
+            (take(&mut lengths, samples), take(&mut offsets, samples))
+        }))?;
+        shares.into_par_iter().enumerate().for_each(|(feature, (lengths, offsets))| {
+            let Range { start, end } = self.group_of(feature);
+            let (unique, samples) =
+                (unique_before[end] - unique_before[start], first_sample(end) - first_sample(start));
+            let (each, spare) = (unique / samples.max(1), unique % samples.max(1));
+            for (n, (length, offset)) in
+                (first_sample(feature) - first_sample(start)..).zip(lengths.iter_mut().zip(offsets))
+            {
+                *length = O::of(each + usize::from(n < spare));
+                *offset = O::of(unique_before[start] + n * each + n.min(spare));
             }
         });
+        Ok(())
     }
 }

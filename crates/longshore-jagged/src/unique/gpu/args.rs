@@ -10,6 +10,7 @@ pub struct Args {
     pub group_starts: u64,
     pub offsets: u64,
     pub ids: u64,
+    pub first_samples: u64,
 
     pub out_lengths: u64,
     pub out_offsets: u64,
@@ -37,10 +38,12 @@ pub struct Args {
     pub seed: u64,
     pub id_count: u32,
     pub feature_count: u32,
+    pub sample_count: u32,
     pub batch_size: u32,
     pub cell_capacity: u32,
     pub sweepers: u32,
     pub padded: u32,
+    pub unused: u32,
 }
 
 /// `SortArgs` in `sort.cuh`.

@@ -4,9 +4,17 @@ use longshore_runtime::Device;
 
 use super::args::{Args, SortArgs};
 use crate::Element;
-use crate::gpu::{Step, step, variant};
+use crate::gpu::{Step, step, type_name, variant};
 
-/// The kernels for one index type.
+/// The types of a batch's arrays.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Types {
+    pub index: Element,
+    pub offset: Element,
+    pub base: Element,
+}
+
+/// The kernels for one choice of them.
 pub struct Kernels {
     pub plan: Step<Args>,
     pub mark: Step<Args>,
@@ -22,14 +30,16 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn of(device: Device, index: Element) -> &'static Self {
-        variant(device, index, Self::new)
+    pub fn of(device: Device, types: Types) -> &'static Self {
+        variant(device, types, Self::new)
     }
 
-    fn new(index: Element) -> Self {
+    fn new(Types { index, offset, base }: Types) -> Self {
         macro_rules! shaped {
             ($name:literal, $threads:expr, $each:expr) => {
                 step!($name, ["cache.cuh", "offsets.cuh", "scan.cuh", "sort.cuh", "unique.cuh"], index, $threads, $each)
+                    .define("OFFSET", type_name(offset))
+                    .define("BASE", type_name(base))
             };
         }
         Self {
@@ -62,7 +72,9 @@ mod tests {
 
     #[test]
     fn every_kernel_compiles_for_every_architecture() {
-        for kernels in [Element::I32, Element::I64].map(Kernels::new) {
+        let (short, long) = (Element::I32, Element::I64);
+        let mixed = Types { index: short, offset: short, base: long };
+        for kernels in [mixed, Types { index: long, offset: long, base: long }].map(Kernels::new) {
             kernels.unique_steps().into_iter().for_each(Step::compile_everywhere);
             kernels.sort_steps().into_iter().for_each(Step::compile_everywhere);
         }

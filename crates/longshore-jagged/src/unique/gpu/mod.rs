@@ -4,11 +4,11 @@ mod args;
 mod kernels;
 mod layout;
 
-use longshore_runtime::internal::{fill, interrupt};
+use longshore_runtime::internal::{fill, interrupt, upload};
 use longshore_runtime::{Result, Stream};
 
 use self::args::Args;
-use self::kernels::Kernels;
+use self::kernels::{Kernels, Types};
 use self::layout::{Layout, Sort};
 use super::raw::{UniqueJob, Verdict};
 use crate::array::{Element, View};
@@ -16,11 +16,18 @@ use crate::fault::{STATUS_WORDS, read_status};
 use crate::gpu::Workspace;
 use crate::output::{Allocate, Output};
 
-pub fn reserve(stream: &Stream, workspace: &mut Workspace, index: Element, features: usize, ids: usize) -> Result<()> {
-    let kernels = Kernels::of(stream.device(), index);
+pub fn reserve(
+    stream: &Stream,
+    workspace: &mut Workspace,
+    index: Element,
+    features: usize,
+    ids: usize,
+    allocate: Allocate,
+) -> Result<()> {
+    let kernels = Kernels::of(stream.device(), Types { index, offset: index, base: index });
     kernels.unique_steps().iter().try_for_each(|step| step.compile(stream.device()).map(drop))?;
     kernels.sort_steps().iter().try_for_each(|step| step.compile(stream.device()).map(drop))?;
-    let lease = workspace.lease(stream, Layout::bytes(features, ids), true)?;
+    let lease = workspace.lease(stream, Layout::bytes(features, ids), true, allocate)?;
     // A capture cannot wait for work from before it.
     interrupt::synchronize(stream).map(|()| lease.finish())
 }
@@ -33,33 +40,52 @@ pub unsafe fn unique_indices(
     job: &UniqueJob,
     allocate: Allocate,
 ) -> Result<usize> {
+    // SAFETY: the caller vouches for the job, and both copies of the starts are held, even if the call fails.
+    unsafe {
+        let Some(starts) = &job.batch.first_samples else { return launch(stream, workspace, job, 0, allocate) };
+        let copies = upload(stream, starts)?;
+        let unique = launch(stream, workspace, job, copies.0.address(), allocate);
+        stream.hold(copies).and(unique)
+    }
+}
+
+unsafe fn launch(
+    stream: &Stream,
+    workspace: &mut Workspace,
+    job: &UniqueJob,
+    first_samples: u64,
+    allocate: Allocate,
+) -> Result<usize> {
     let UniqueJob { batch, options, .. } = job;
     let (index, ids, samples) = (batch.index(), batch.ids.len, batch.samples());
     let waits = job.verdict == Verdict::Returned;
-    let mut lease = workspace.lease(stream, Layout::bytes(batch.features, ids), waits)?;
+    let mut lease = workspace.lease(stream, Layout::bytes(batch.features, ids), waits, allocate)?;
     let layout = Layout::new(lease.scratch, lease.zeros, batch.features, ids);
     let args = Args {
         bases: job.bases.address,
         group_starts: job.group_starts.address,
         offsets: batch.offsets.address,
         ids: batch.ids.address,
+        first_samples,
         status: if waits {
             lease.mailbox.address_on_device
         } else {
             allocate(Output::Status, Element::I64, &[STATUS_WORDS])?
         },
         seed: fastrand::u64(..),
+        sample_count: samples as u32,
         batch_size: batch.batch_size as u32,
         ranks: if options.unsorted { 0 } else { layout.args.ranks },
         padded: u32::from(!waits),
         ..layout.args
     };
-    let mut call = Call { stream, kernels: Kernels::of(stream.device(), index), layout, args, ids, samples };
+    let types = Types { index, offset: batch.offsets.element, base: job.bases.element };
+    let mut call = Call { stream, kernels: Kernels::of(stream.device(), types), layout, args, ids, samples };
     lease.mailbox.clear();
     call.count()?;
 
-    call.args.out_lengths = allocate(Output::Lengths, index, &[samples])?;
-    call.args.out_offsets = allocate(Output::Offsets, index, &[samples + 1])?;
+    call.args.out_lengths = allocate(Output::Lengths, types.offset, &[samples])?;
+    call.args.out_offsets = allocate(Output::Offsets, types.offset, &[samples + 1])?;
     call.args.out_unique = allocate(Output::Unique, index, &[ids])?;
     call.args.out_reverse = allocate(Output::Reverse, Element::I64, &[ids])?;
     call.write_outputs()?;
@@ -115,7 +141,7 @@ impl Call<'_> {
         // SAFETY: see `Call`.
         unsafe {
             plan.launch(stream, 1 + sweepers, &Args { sweepers: sweepers as u32, ..*args })?;
-            mark.launch(stream, mark.tiles(self.ids) + mark.tiles(self.samples), args)?;
+            mark.launch(stream, mark.tiles(self.ids) + mark.tiles(self.samples + 1), args)?;
             count.launch(stream, self.blocks(4, count.tiles(cells)), args)
         }
     }
@@ -123,7 +149,7 @@ impl Call<'_> {
     fn write_outputs(&self) -> Result<()> {
         let write = &self.kernels.write_outputs;
         let sweepers = self.blocks(8, write.tiles(self.args.cell_capacity as usize));
-        let blocks = sweepers + write.tiles(self.ids) + write.tiles(self.samples);
+        let blocks = sweepers + write.tiles(self.ids) + write.tiles(self.samples + 1);
         // SAFETY: see `Call`.
         unsafe { write.launch(self.stream, blocks, &Args { sweepers: sweepers as u32, ..self.args }) }
     }
