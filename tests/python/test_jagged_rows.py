@@ -136,7 +136,7 @@ def test_a_gpu_raises_an_entry_out_of_range_at_the_next_call():
         (lambda: jagged.sum_rows(rows, bad, 3), [rows[0] + rows[2], rows[0] * 0, rows[0] * 0]),
     ]:
         assert torch.equal(call(), torch.stack(expected))
-        with pytest.raises(IndexError, match="in an earlier call on .*, entry 1 was outside the 3 rows"):
+        with pytest.raises(IndexError, match=r"in an earlier call on .*, entry 1 was outside the 3 rows"):
             jagged.expand(rows, good)
         assert torch.equal(jagged.expand(rows, good), rows[good])
 
