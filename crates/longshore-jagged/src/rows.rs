@@ -45,6 +45,25 @@ impl Rows {
         View { address: self.address, len: self.count * self.width, element: self.element }
     }
 
+    /// # Safety
+    /// As [`View::as_slice`].
+    pub(crate) unsafe fn as_bytes<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller vouches for the memory.
+        bytemuck::cast_slice(unsafe { self.halves().as_slice::<half::f16>() })
+    }
+
+    /// # Safety
+    /// As [`View::as_mut_slice`].
+    pub(crate) unsafe fn as_mut_bytes<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller vouches for the memory.
+        bytemuck::cast_slice_mut(unsafe { self.halves().as_mut_slice::<half::f16>() })
+    }
+
+    /// The same memory in the smallest element.
+    fn halves(self) -> View {
+        View { address: self.address, len: self.count * self.row_bytes() / 2, element: Element::F16 }
+    }
+
     pub(crate) fn row_bytes(self) -> usize {
         self.width * self.element.bytes()
     }
