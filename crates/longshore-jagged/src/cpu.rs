@@ -70,7 +70,9 @@ pub(crate) use for_index;
 pub unsafe fn output<'a, T: Scalar>(allocate: Allocate, name: Output, len: usize) -> Result<&'a mut [T]> {
     let view = View { address: allocate(name, T::ELEMENT, &[len])?, len, element: T::ELEMENT };
     // SAFETY: the caller vouches for the memory.
-    Ok(unsafe { view.as_mut_slice() })
+    let output = unsafe { view.as_mut_slice() };
+    prefer_huge_pages(output);
+    Ok(output)
 }
 
 pub fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result<(), Fault> {
@@ -82,7 +84,17 @@ pub fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result
     if offsets[samples].unsigned() != ids {
         return fault(Kind::BadLastOffset, samples, ids as i64);
     }
-    match offsets.par_windows(2).with_min_len(CHUNK).position_first(|pair| pair[1] < pair[0]) {
+    // Looking at all without a branch is many times as fast as stopping at the first.
+    let falls = |(starts, ends): (&[I], &[I])| {
+        with_newer_instructions(
+            #[inline(always)]
+            || starts.iter().zip(ends).fold(false, |falls, (start, end)| falls | (end < start)),
+        )
+    };
+    if !offsets.par_chunks(4 * CHUNK).zip(offsets[1..].par_chunks(4 * CHUNK)).any(falls) {
+        return Ok(());
+    }
+    match offsets.windows(2).position(|pair| pair[1] < pair[0]) {
         Some(before) => fault(Kind::FallingOffset, before + 1, offsets[before].get()),
         None => Ok(()),
     }
@@ -90,7 +102,13 @@ pub fn check_offsets<I: Index>(offsets: &[I], ids: usize) -> std::result::Result
 
 /// The largest of `ids` as [`Index::unsigned`] sees them.
 pub fn largest<I: Index>(ids: &[I]) -> Option<usize> {
-    ids.par_chunks(CHUNK).map(|chunk| chunk.iter().fold(0, |most, id| id.unsigned().max(most))).max()
+    let of_chunk = |chunk: &[I]| {
+        with_newer_instructions(
+            #[inline(always)]
+            || chunk.iter().fold(0, |most, id| id.unsigned().max(most)),
+        )
+    };
+    ids.par_chunks(CHUNK).map(of_chunk).max()
 }
 
 /// Refuses the first entry of `reverse` that is none of the `rows`.
@@ -100,6 +118,25 @@ pub fn check_reverse<I: Index>(reverse: &[I], rows: usize) -> Result<()> {
     }
     let place = reverse.iter().position(|row| row.unsigned() >= rows).ok_or_else(changed_meanwhile)?;
     Err(Error::OutOfRange(format!("reverse: entry {place} is {}, but there are {rows} rows", reverse[place].get())))
+}
+
+/// Runs `work`, compiled for the wider vectors and the bit counts and shifts of x86-64 since 2013 if the processor has
+/// them. That reaches only what is inlined into it.
+#[inline(always)]
+pub fn with_newer_instructions<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::is_x86_feature_detected as has;
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+        fn newer<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        if has!("avx2") && has!("bmi1") && has!("bmi2") && has!("popcnt") {
+            // SAFETY: the processor has them.
+            return unsafe { newer(work) };
+        }
+    }
+    work()
 }
 
 /// Starts to fetch a row that is needed soon. The processor cannot guess where the next one lies.

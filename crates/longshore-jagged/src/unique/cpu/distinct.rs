@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::part;
 use super::split::{Split, Starts, first_ranks, restorer};
-use crate::cpu::{CHUNK, Index, take};
+use crate::cpu::{CHUNK, Index, take, with_newer_instructions};
 
 pub struct Distinct {
     /// With each chunk's starts. Without it there is one part, whose ids stay in their order.
@@ -26,7 +26,12 @@ impl Distinct {
             return Ok(Self { split: None, parts: vectors::collect(std::iter::once(whole))? });
         };
         let chunks = ids.par_chunks(CHUNK).zip(reverse.par_chunks_mut(CHUNK));
-        let starts = vectors::par_collect(chunks.map(|(ids, out)| split.arrange(ids, out)))?;
+        let starts = vectors::par_collect(chunks.map(|(ids, out)| {
+            with_newer_instructions(
+                #[inline(always)]
+                || split.arrange(ids, out),
+            )
+        }))?;
         let parts = split.rank(reverse.chunks_mut(CHUNK), &starts, sorted)?;
         Ok(Self { split: Some((split, starts)), parts })
     }
@@ -57,7 +62,10 @@ impl Distinct {
         chunks.try_for_each(|((ids, reverse), starts)| {
             let ranks = vectors::collect(reverse.iter().map(|&rank| rank as u32))?;
             let (split, mut rank_of_next) = (*split, restorer(&ranks, starts, &first_ranks));
-            reverse.iter_mut().zip(ids).for_each(|(out, &id)| *out = rank_of_next(split.part_of(id)));
+            with_newer_instructions(
+                #[inline(always)]
+                || reverse.iter_mut().zip(ids).for_each(|(out, &id)| *out = rank_of_next(split.part_of(id))),
+            );
             Ok(())
         })
     }

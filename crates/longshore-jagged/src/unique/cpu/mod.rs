@@ -237,13 +237,16 @@ impl<I: Index, O: Index> Inputs<'_, I, O> {
         }))?;
         unique_before.push(total);
         let shares = tables.par_iter().zip(shares).with_max_len(1);
-        shares.try_for_each(|(table, ([unique, counts, features], reverse))| {
-            let first = unique_before[table.features.start];
-            table.distinct.write(&self.ids[self.positions(&table.features)], first, unique, reverse)?;
-            self.tally(&table.features, first, reverse, counts, features);
-            Ok(())
-        })?;
-        self.write_lengths(&unique_before, out.lengths, out.offsets)?;
+        let write_ids = || {
+            shares.try_for_each(|(table, ([unique, counts, features], reverse))| {
+                let first = unique_before[table.features.start];
+                table.distinct.write(&self.ids[self.positions(&table.features)], first, unique, reverse)?;
+                self.tally(&table.features, first, reverse, counts, features);
+                Ok(())
+            })
+        };
+        let written = rayon::join(write_ids, || self.write_lengths(&unique_before, out.lengths, out.offsets));
+        written.0.and(written.1)?;
         Ok(total)
     }
 

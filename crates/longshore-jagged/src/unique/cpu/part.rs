@@ -2,6 +2,8 @@
 
 use longshore_runtime::internal::vectors::{self, Refused};
 
+use crate::cpu::with_newer_instructions;
+
 /// Up to here a bitmap takes less time than a hash table and a sort.
 const ROWS_PER_ID: usize = 1024;
 /// Such a bitmap takes about as much memory as the largest hash table: a little over 3 MiB.
@@ -12,7 +14,10 @@ const MOST_ROWS: usize = 1 << 24;
 pub fn rank(runs: &mut [&mut [i64]], first: i64, last_row: usize, sorted: bool) -> Result<Vec<i64>, Refused> {
     match len(runs) {
         0 => Ok(Vec::new()),
-        ids if last_row < MOST_ROWS.min(ids * ROWS_PER_ID) => by_bitmap(runs, ids, first, last_row),
+        ids if last_row < MOST_ROWS.min(ids * ROWS_PER_ID) => with_newer_instructions(
+            #[inline(always)]
+            || by_bitmap(runs, ids, first, last_row),
+        ),
         ids => by_hashing(runs, ids, sorted),
     }
 }
@@ -21,8 +26,13 @@ pub fn len(runs: &[&mut [i64]]) -> usize {
     runs.iter().map(|run| run.len()).sum()
 }
 
+#[inline(always)]
 fn for_each(runs: &mut [&mut [i64]], mut visit: impl FnMut(&mut i64)) {
-    runs.iter_mut().for_each(|run| run.iter_mut().for_each(&mut visit));
+    for run in runs {
+        for id in run.iter_mut() {
+            visit(id);
+        }
+    }
 }
 
 fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
@@ -39,14 +49,16 @@ fn as_bits(bytes: &[u8; 64]) -> u64 {
     bytes.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gather(eight))
 }
 
+#[inline(always)]
 fn by_bitmap(runs: &mut [&mut [i64]], ids: usize, first: i64, last_row: usize) -> Result<Vec<i64>, Refused> {
     let mut words = vectors::zeros::<u64>(last_row / 64 + 1)?;
     // Most words may be empty. A byte for each spares a branch on them all.
     let mut occupied = vectors::zeros::<u8>(words.len().next_multiple_of(64))?;
-    for_each(runs, |id| {
+    let (bits, flags) = (&mut words[..], &mut occupied[..=last_row / 64]);
+    for_each(runs, move |id| {
         let row = (*id - first) as usize;
-        words[row / 64] |= 1 << (row % 64);
-        occupied[row / 64] = 1;
+        bits[row / 64] |= 1 << (row % 64);
+        flags[row / 64] = 1;
     });
 
     // Counting the bits is worth its time only where there are many ids to a word.

@@ -41,6 +41,7 @@ impl Split {
     }
 
     /// Copies a stretch's ids to `out`, part by part, and otherwise in their order.
+    #[inline(always)]
     pub fn arrange<I: Index>(self, ids: &[I], out: &mut [i64]) -> Starts {
         let mut starts = [0; MOST_PARTS + 1];
         ids.iter().for_each(|&id| starts[usize::from(self.part_of(id))] += 1);
