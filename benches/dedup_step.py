@@ -113,6 +113,7 @@ def main() -> None:
             times[way], profile = measure(sharded(tables, way, device), next_batch, head)
             print_profile(f"{case}, {way}", profile)
             gc.collect()  # Only that frees the tables.
+            torch.cuda.empty_cache()
         report["A training step"][case] = {way: f"{time:,.0f}" for way, time in times.items()}
         report["Times as long as Longshore's"][case] = {
             way: f"{times[way] / times['Longshore']:.2f}" for way in ways[1:]

@@ -25,6 +25,6 @@ _, _, unique, reverse, features = jagged.unique_indices(
 )
 print(f"On {device}, {len(indices):,} ids need {len(unique):,} lookups.")
 
-embeddings = rows[hash_size_cumsum[features] + unique][reverse]
+embeddings = jagged.expand(rows[hash_size_cumsum[features] + unique], reverse)
 assert torch.equal(embeddings, rows[hash_size_cumsum[feature_of_id] + indices])
 print("The embeddings are the same.")

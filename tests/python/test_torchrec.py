@@ -8,6 +8,7 @@ from test_jagged import RESULTS, lists
 from test_manual import blocks
 from test_torch_ops import arguments, assert_claims_no_gradient, on_each_device
 
+from longshore import jagged
 from longshore.integrations import torchrec as integration
 
 torchrec = importlib.import_module("torchrec") if os.environ.get("CI") else pytest.importorskip("torchrec")
@@ -80,6 +81,14 @@ def test_a_keyed_jagged_tensor_comes_back_with_each_id_under_its_own_feature(dev
         assert [found[key].values().tolist() for key in keys] == [[7, 40], bought, [7]]
         assert torch.equal(found.values()[reverse], batch.values()) and found.stride_per_key() == batch.stride_per_key()
     assert found.lengths().tolist() == dealt
+
+
+def test_the_manuals_code_looks_up_a_keyed_jagged_tensor():
+    collection, keys = torchrec.EmbeddingCollection(configs()), ["viewed", "bought", "shop"]
+    features = torchrec.KeyedJaggedTensor(keys, torch.tensor([7, 7, 3, 7, 7]), lengths=torch.tensor([2, 2, 1]))
+    names = {"features": features, "collection": collection, "jagged": jagged, "torch": torch}
+    exec(blocks("docs/dedup.md", "py")[1], names)
+    assert torch.equal(names["rows"], torch.cat([collection(features)[key].values() for key in keys]))
 
 
 def test_keyed_jagged_tensors_of_nothing_and_of_unknown_features():

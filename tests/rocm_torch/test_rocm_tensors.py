@@ -6,7 +6,7 @@ import torch
 from interrupts import check_that_ctrl_c_ends_every_wait
 
 import longshore
-from longshore import kv
+from longshore import jagged, kv
 
 
 @pytest.mark.parametrize("device", [0, 1])
@@ -22,6 +22,22 @@ def test_rocm_tensors_and_streams_are_accepted(device):
     assert host.numpy().tolist() == rows[[1, 2, 0]].tolist()
     with pytest.raises(ValueError, match=f"ordinary host memory, which hip:{device} cannot reach"):
         kv.copy_rows(cache, slots, rows, slots)
+
+
+def test_a_whole_deduplicated_lookup():
+    ids, table = np.arange(300) % 7 * 3, np.arange(160, dtype=np.float32).reshape(20, 8)
+    arrays = np.array([0, 0, 20]), np.array([0, 2, 2]), np.int32([0, 5, 9, 40, 300]), ids
+    _, _, unique, reverse = jagged.unique_indices(*(torch.Tensor(array, 0) for array in arrays), batch_sizes=[3, 1])
+    rows = torch.Tensor(table[unique.numpy()], 0)
+    each = jagged.expand(rows, reverse)
+    assert np.array_equal(each.numpy(), table[ids])
+    assert np.array_equal(
+        jagged.sum_rows(each, reverse, 7).numpy(), (table * np.bincount(ids, minlength=20)[:, None])[::3]
+    )
+
+    jagged.expand(rows, torch.Tensor(np.array([7]), 0)).numpy()
+    with pytest.raises(IndexError, match="in an earlier call on hip:0, entry 0 was outside the 7 rows"):
+        jagged.expand(rows, reverse)
 
 
 def test_a_torch_with_no_dlpack_table_is_watched_too():

@@ -15,7 +15,8 @@ import numpy as np
 
 hip = ctypes.CDLL("libamdhip64.so.6")
 version = SimpleNamespace(hip="6.3", cuda=None)
-uint8, int16, int32, int64, bfloat16 = "uint8", "int16", "int32", "int64", "bfloat16"
+uint8, int16, int32, int64, bfloat16, float32 = "uint8", "int16", "int32", "int64", "bfloat16", "float32"
+autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
 compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 OutOfMemoryError = MemoryError
 _current = threading.local()
@@ -66,7 +67,8 @@ cuda = SimpleNamespace(
     mem_get_info=_mem_get_info,
     _sleep=_sleep,
 )
-sys.modules["torch._C"] = SimpleNamespace(_cuda_getCurrentRawStream=_current_stream)
+_C = SimpleNamespace(_cuda_getCurrentRawStream=_current_stream, _len_torch_dispatch_stack=lambda: 0)
+sys.modules["torch._C"] = _C
 sys.modules["torch.autograd.graph"] = SimpleNamespace(increment_version=lambda tensors: None)
 
 
@@ -136,7 +138,7 @@ class Tensor:
     def is_conj(self):
         return False
 
-    is_neg, is_quantized = is_conj, False
+    is_neg, is_quantized, requires_grad = is_conj, False, False
 
 
 def from_numpy(array):

@@ -3,7 +3,9 @@
 mod common;
 
 use common::*;
-use longshore_jagged::{Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum, unique_indices};
+use longshore_jagged::{
+    Array, Deduplicator, Element, acc_weights_and_counts, hash_size_cumsum, sum_rows, unique_indices,
+};
 use longshore_runtime::{Device, Error, Stream};
 use longshore_testing::{WatchedHeap, alone};
 
@@ -87,6 +89,8 @@ fn the_other_operators_survive_any_refusal() {
         let weights = Array::from_slice(stream, &vec![0.5_f32; ids.len()]).unwrap();
         let totals = HEAP.refusing_each(|| acc_weights_and_counts(stream, &weights, &ids, 1000)).unwrap();
         assert_eq!(totals.to_vec::<f32>(stream).unwrap()[..2], [500.0, 1000.0]);
+        let sums = HEAP.refusing_each(|| sum_rows(stream, &weights, 1, &ids, 1000)).unwrap();
+        assert_eq!(sums.to_vec::<f32>(stream).unwrap()[..3], [500.0, 0.0, 1000.0]);
     });
 }
 
