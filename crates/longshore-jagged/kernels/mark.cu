@@ -195,6 +195,6 @@ LS_KERNEL(mark, Args, THREADS) {
   }
   for (u64 t = ls::grid_thread(); t <= args.feature_count; t += ls::grid_threads()) {
     args.cells[args.first_cells[t]].rank = 1;
-    if (args.first_samples && t < args.feature_count && args.state->sound) check_group(args, u32(t));
+    if (UNEVEN && t < args.feature_count && args.state->sound) check_group(args, u32(t));
   }
 }

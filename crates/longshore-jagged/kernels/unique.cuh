@@ -12,6 +12,7 @@
 // table can have both: ids past its size are hashed.
 
 // The host defines the types of the offsets and of the tables' arrays, which need not be the ids'.
+// It also defines UNEVEN, whether the features differ in batch size: `plan` has no register to ask with.
 typedef OFFSET Offset;
 typedef BASE Base;
 constexpr u64 KEY_MAX = sizeof(Base) == 8 ? ~u64(0) >> 1 : INDEX_MAX;
@@ -79,7 +80,7 @@ struct Args {
   const Base* group_starts;
   const Offset* offsets;
   const Index* ids;
-  const u32* first_samples;  // by feature. Null if each has `batch_size`
+  const u32* first_samples;  // by feature, if UNEVEN. Otherwise each has `batch_size`
 
   Offset* out_lengths;
   Offset* out_offsets;
@@ -123,7 +124,7 @@ LS_DEVICE void raise(const Args& args, Fault kind, u32 position) {
 LS_DEVICE bool failed(const Args& args) { return args.state->fault != ~u64(0); }
 
 LS_DEVICE u32 first_sample(const Args& args, u32 feature) {
-  return args.first_samples ? args.first_samples[feature] : feature * args.batch_size;
+  return UNEVEN ? args.first_samples[feature] : feature * args.batch_size;
 }
 
 // The offsets have an entry past the last sample, so there is always a tile.

@@ -103,7 +103,7 @@ LS_DEVICE void write_lengths(const Args& args, u32 tile) {
     const u32 s = item(tile, k);
     if (s >= samples) continue;
     if (s >= end) {
-      const u32 feature = args.first_samples ? range_of(args.first_samples, args.feature_count, s) : s / args.batch_size;
+      const u32 feature = UNEVEN ? range_of(args.first_samples, args.feature_count, s) : s / args.batch_size;
       const Group group = args.groups[feature];
       begin = first_sample(args, group.begin);
       end = first_sample(args, group.end);

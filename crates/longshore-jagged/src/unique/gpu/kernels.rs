@@ -6,15 +6,16 @@ use super::args::{Args, SortArgs};
 use crate::Element;
 use crate::gpu::{Step, step, type_name, variant};
 
-/// The types of a batch's arrays.
+/// The key of a batch's arrays, and whether its features differ in batch size.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Types {
+pub struct Variant {
     pub index: Element,
     pub offset: Element,
     pub base: Element,
+    pub uneven: bool,
 }
 
-/// The kernels for one choice of them.
+/// The kernels of one variant.
 pub struct Kernels {
     pub plan: Step<Args>,
     pub mark: Step<Args>,
@@ -30,16 +31,18 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn of(device: Device, types: Types) -> &'static Self {
-        variant(device, types, Self::new)
+    pub fn of(device: Device, key: Variant) -> &'static Self {
+        variant(device, key, Self::new)
     }
 
-    fn new(Types { index, offset, base }: Types) -> Self {
+    fn new(Variant { index, offset, base, uneven }: Variant) -> Self {
         macro_rules! shaped {
             ($name:literal, $threads:expr, $each:expr) => {
                 step!($name, ["cache.cuh", "offsets.cuh", "scan.cuh", "sort.cuh", "unique.cuh"], index, $threads, $each)
                     .define("OFFSET", type_name(offset))
                     .define("BASE", type_name(base))
+                    // The others are the same either way, and so are not compiled again.
+                    .define("UNEVEN", uneven && matches!($name, "plan" | "mark" | "write_outputs"))
             };
         }
         Self {
@@ -73,8 +76,8 @@ mod tests {
     #[test]
     fn every_kernel_compiles_for_every_architecture() {
         let (short, long) = (Element::I32, Element::I64);
-        let mixed = Types { index: short, offset: short, base: long };
-        for kernels in [mixed, Types { index: long, offset: long, base: long }].map(Kernels::new) {
+        let mixed = Variant { index: short, offset: short, base: long, uneven: true };
+        for kernels in [mixed, Variant { index: long, offset: long, base: long, uneven: false }].map(Kernels::new) {
             kernels.unique_steps().into_iter().for_each(Step::compile_everywhere);
             kernels.sort_steps().into_iter().for_each(Step::compile_everywhere);
         }

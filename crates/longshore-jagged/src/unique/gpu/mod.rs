@@ -8,7 +8,7 @@ use longshore_runtime::internal::{fill, interrupt, upload};
 use longshore_runtime::{Result, Stream};
 
 use self::args::Args;
-use self::kernels::{Kernels, Types};
+use self::kernels::{Kernels, Variant};
 use self::layout::{Layout, Sort};
 use super::raw::{UniqueJob, Verdict};
 use crate::array::{Element, View};
@@ -24,7 +24,7 @@ pub fn reserve(
     ids: usize,
     allocate: Allocate,
 ) -> Result<()> {
-    let kernels = Kernels::of(stream.device(), Types { index, offset: index, base: index });
+    let kernels = Kernels::of(stream.device(), Variant { index, offset: index, base: index, uneven: false });
     kernels.unique_steps().iter().try_for_each(|step| step.compile(stream.device()).map(drop))?;
     kernels.sort_steps().iter().try_for_each(|step| step.compile(stream.device()).map(drop))?;
     let lease = workspace.lease(stream, Layout::bytes(features, ids), true, allocate)?;
@@ -79,13 +79,13 @@ unsafe fn launch(
         padded: u32::from(!waits),
         ..layout.args
     };
-    let types = Types { index, offset: batch.offsets.element, base: job.bases.element };
-    let mut call = Call { stream, kernels: Kernels::of(stream.device(), types), layout, args, ids, samples };
+    let variant = Variant { index, offset: batch.offsets.element, base: job.bases.element, uneven: first_samples != 0 };
+    let mut call = Call { stream, kernels: Kernels::of(stream.device(), variant), layout, args, ids, samples };
     lease.mailbox.clear();
     call.count()?;
 
-    call.args.out_lengths = allocate(Output::Lengths, types.offset, &[samples])?;
-    call.args.out_offsets = allocate(Output::Offsets, types.offset, &[samples + 1])?;
+    call.args.out_lengths = allocate(Output::Lengths, variant.offset, &[samples])?;
+    call.args.out_offsets = allocate(Output::Offsets, variant.offset, &[samples + 1])?;
     call.args.out_unique = allocate(Output::Unique, index, &[ids])?;
     call.args.out_reverse = allocate(Output::Reverse, Element::I64, &[ids])?;
     call.write_outputs()?;
