@@ -42,6 +42,7 @@ LS_DEVICE void add(Sum& sum, Word word) {
   INPUT value[VALUES];
   memcpy(value, &word, sizeof word);
   UNROLLED for (u32 v = 0; v < VALUES; ++v) sum.value[v] += float(value[v]);
+  sum.any = true;
 }
 
 template <class T>
@@ -83,10 +84,8 @@ LS_DEVICE void sum_chunk(const SumArgs& args, u32 chunk, u32 column) {
     FOR_EACH(k) entry[k] = args.entries[lesser(next + k, end - 1)];
     const auto adds = [&](u32 k) { return next + k < end && entry[k].source != NOTHING; };
     Word word[EACH];
-    FOR_EACH(k) word[k] = zero_word<Word>();
-    FOR_EACH(k) {
-      if (adds(k)) word[k] = ls::load_once(args.values + u64(entry[k].source) * args.columns + column);
-    }
+    // An entry that adds nothing loads the first row: loads behind branches spill registers on gfx1201.
+    FOR_EACH(k) word[k] = ls::load_once(args.values + u64(adds(k) ? entry[k].source : 0) * args.columns + column);
     ls::await_loads();
 
     FOR_EACH(k) {
@@ -95,8 +94,7 @@ LS_DEVICE void sum_chunk(const SumArgs& args, u32 chunk, u32 column) {
         first_source &= finish(args, sum, column, sum.row == row_before ? 2 * chunk : NOTHING);
         start(sum, entry[k].row);
       }
-      add(sum, word[k]);
-      sum.any |= adds(k);
+      if (adds(k)) add(sum, word[k]);
     }
   }
 
