@@ -17,8 +17,8 @@ fn it_lends_the_workspace_that_the_driver_refuses_and_the_driver_is_asked_once()
         Batch::of(&[0, 1 << 40], &[&[5, 5]]).check(&stream, Element::I64);
         let batch = Batch::of(&[0, 1 << 40], &[&Vec::from_iter((0..3000).map(|n| n % 700 * 999))]);
         let arrays = [&batch.bases, &batch.groups, &batch.offsets, &batch.ids].map(|v| array(&stream, v, Element::I64));
-        // SAFETY: only the address is read.
         let view = |array: &Array| View {
+            // SAFETY: only the address is read.
             address: unsafe { array.buffer() }.address(),
             len: array.len(),
             element: Element::I64,
