@@ -34,6 +34,8 @@ LS_DEVICE Report describe_fault(const Args& args) {
       return {0, kind, at, args.offsets[at], args.id_count};
     case FALLING_OFFSET:
       return {0, kind, at, args.offsets[at], args.offsets[at - 1]};
+    case GROUP_WITHOUT_SAMPLES:
+      return {0, kind, at, 0, 0};
   }
   const u32 feature = feature_at(args, at);
   const Table table = args.tables[feature];
@@ -69,7 +71,7 @@ LS_KERNEL(count, Args, THREADS) {
     u32 before[EACH], in_span = 0, wanted = 0;
     FOR_EACH(k) {
       const u32 set = __popc(cell[k].bits[0]) + __popc(cell[k].bits[1]) + __popc(cell[k].bits[2]);
-      const u32 running = wave_running_sum(set);
+      const u32 running = ls::wave_prefix_sum(set);
       before[k] = in_span + running - set;
       in_span += ls::shuffle(running, ls::WAVE - 1);
       wanted |= u32(set || cell[k].rank) << k;

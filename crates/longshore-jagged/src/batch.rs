@@ -1,33 +1,18 @@
 //! The operators' arguments, and the checks that need only their types and lengths.
 
+use longshore_runtime::internal::vectors;
 use longshore_runtime::{Error, Result};
 
-use crate::array::{Element, View};
+use crate::array::{Array, Element, View};
 
-/// What [`unique_indices`](crate::unique_indices) gives beyond FBGEMM's results.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Options {
-    pub(crate) unsorted: bool,
-    pub(crate) counts: bool,
-    pub(crate) features: bool,
-}
-
-impl Options {
-    /// Lets each table's unique ids come in any order, which is faster for very large tables. The
-    /// tables stay in order.
-    pub fn unsorted(self, unsorted: bool) -> Self {
-        Self { unsorted, ..self }
-    }
-
-    /// Also says how often each unique id occurs.
-    pub fn counts(self, counts: bool) -> Self {
-        Self { counts, ..self }
-    }
-
-    /// Also gives the lowest feature that holds each unique id.
-    pub fn features(self, features: bool) -> Self {
-        Self { features, ..self }
-    }
+/// The embedding tables of `T` features. Both arrays have `T + 1` entries, and the same type.
+#[derive(Clone, Debug)]
+pub struct Tables {
+    /// Each feature's first key, and the end of the last table. Features that share a table have
+    /// the same first key. The last table may hold ids past its end.
+    pub hash_size_cumsum: Array,
+    /// Where each group of features starts, from 0 to `T`. Spare groups are empty.
+    pub hash_size_offsets: Array,
 }
 
 /// An operator's array, and how long it may be.
@@ -46,6 +31,8 @@ impl Argument {
     pub const OFFSETS: Self = Self { name: "offsets", counts: ("samples", 1) };
     pub const INDICES: Self = Self { name: "indices", counts: ("ids", 0) };
     pub const WEIGHTS: Self = Self { name: "weights", counts: ("weights", 0) };
+    pub const ROWS: Self = Self { name: "rows", counts: ("rows", 0) };
+    pub const VALUES: Self = Self { name: "values", counts: ("rows", 0) };
     pub const REVERSE: Self = Self { name: "reverse", counts: ("ids", 0) };
 
     /// The operators check this themselves. A binding asks first, so as not to copy what they would refuse.
@@ -70,17 +57,13 @@ pub(crate) fn check_index_type(name: &str, array: View) -> Result<()> {
     Ok(())
 }
 
-fn check_same_type(name: &str, array: View, other_name: &str, other: View) -> Result<()> {
-    if array.element != other.element {
-        return Err(Error::invalid(name, format!("it is {}, but {other_name} is {}", array.element, other.element)));
-    }
-    Ok(())
-}
-
 /// Returns the number of features.
 pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
     check_index_type("hash_size_cumsum", bases)?;
-    check_same_type("hash_size_offsets", group_starts, "hash_size_cumsum", bases)?;
+    if group_starts.element != bases.element {
+        let cause = format!("it is {}, but hash_size_cumsum is {}", group_starts.element, bases.element);
+        return Err(Error::invalid("hash_size_offsets", cause));
+    }
     if bases.len < 2 {
         return Err(Error::invalid("hash_size_cumsum", "there is no table; it needs two entries or more"));
     }
@@ -92,24 +75,41 @@ pub(crate) fn check_tables(bases: View, group_starts: View) -> Result<usize> {
 }
 
 /// Ids and their offsets, whose types and lengths fit together. Their values are not yet checked.
-#[derive(Clone, Copy)]
 pub(crate) struct Batch {
     pub offsets: View,
     pub ids: View,
     pub features: usize,
+    /// Each feature's number of samples, unless they differ.
     pub batch_size: usize,
+    /// If they do: each feature's first sample, and the end of the last.
+    pub first_samples: Option<Vec<u32>>,
 }
 
 impl Batch {
-    pub fn of_tables(bases: View, group_starts: View, offsets: View, ids: View) -> Result<Self> {
-        let features = check_tables(bases, group_starts)?;
+    pub fn of_features(offsets: View, ids: View, features: usize, batch_sizes: Option<&[usize]>) -> Result<Self> {
         let samples = Self::check(offsets, ids)?;
-        check_same_type("indices", ids, "hash_size_cumsum", bases)?;
-        if samples == 0 || !samples.is_multiple_of(features) {
-            let cause = format!("its {samples} samples are not a positive multiple of the {features} features");
-            return Err(Error::invalid("offsets", cause));
+        let even = Self { offsets, ids, features, batch_size: samples / features, first_samples: None };
+        let Some(sizes) = batch_sizes else {
+            let cause = || format!("its {samples} samples are not a multiple of the {features} features");
+            return if samples.is_multiple_of(features) { Ok(even) } else { Err(Error::invalid("offsets", cause())) };
+        };
+        if sizes.len() != features {
+            let cause = format!("it has {} entries, but there are {features} features", sizes.len());
+            return Err(Error::invalid("batch_sizes", cause));
         }
-        Ok(Self { offsets, ids, features, batch_size: samples / features })
+        let total: u128 = sizes.iter().map(|&size| size as u128).sum();
+        if total != samples as u128 {
+            return Err(Error::invalid(
+                "batch_sizes",
+                format!("they add up to {total}, but offsets has {samples} samples"),
+            ));
+        }
+        if sizes.iter().all(|&size| size == even.batch_size) {
+            return Ok(even);
+        }
+        let mut starts = vectors::zeros(features + 1)?;
+        sizes.iter().enumerate().for_each(|(feature, &size)| starts[feature + 1] = starts[feature] + size as u32);
+        Ok(Self { batch_size: 0, first_samples: Some(starts), ..even })
     }
 
     pub fn of_size(offsets: View, ids: View, batch_size: usize) -> Result<Self> {
@@ -121,40 +121,29 @@ impl Batch {
             let cause = format!("its {samples} samples are not a multiple of the batch size, {batch_size}");
             return Err(Error::invalid("offsets", cause));
         }
-        Ok(Self { offsets, ids, features: samples / batch_size, batch_size })
+        Ok(Self { offsets, ids, features: samples / batch_size, batch_size, first_samples: None })
     }
 
     /// Returns the number of samples.
     fn check(offsets: View, ids: View) -> Result<usize> {
         check_index_type("indices", ids)?;
-        check_same_type("offsets", offsets, "indices", ids)?;
+        check_index_type("offsets", offsets)?;
         Argument::INDICES.check_len(ids.len)?;
         let samples = offsets.len.checked_sub(1).ok_or_else(|| Error::invalid("offsets", "it has no entries"))?;
         Argument::OFFSETS.check_len(offsets.len).map(|()| samples)
     }
 
     pub fn samples(&self) -> usize {
-        self.features * self.batch_size
+        self.offsets.len - 1
+    }
+
+    pub fn first_sample(&self, feature: usize) -> usize {
+        self.first_samples.as_ref().map_or(feature * self.batch_size, |starts| starts[feature] as usize)
     }
 
     pub fn index(&self) -> Element {
         self.ids.element
     }
-}
-
-pub(crate) fn check_weights(weights: View, reverse: View, unique: usize) -> Result<()> {
-    if weights.element.is_index() {
-        return Err(Error::invalid("weights", format!("expected floats, found {}", weights.element)));
-    }
-    check_index_type("reverse", reverse)?;
-    if weights.len != reverse.len {
-        return Err(Error::invalid(
-            "weights",
-            format!("it has {} entries, but reverse has {}", weights.len, reverse.len),
-        ));
-    }
-    Argument::REVERSE.check_len(reverse.len)?;
-    check_count("num_unique", unique, "unique ids")
 }
 
 #[cfg(test)]
