@@ -75,16 +75,33 @@ def test_torch_is_told_once_of_each_stream_that_uses_a_tensor():
             SCALE.launch(1, 4, stream=stream, x=x, out=out, factor=2)
     assert x.streams == [0, current.cuda_stream, given.cuda_stream] and result(out) == [6] * 4
 
-    # Other memory under the same object, and other objects, which Python puts at the same address.
+    # Other memory under the same object.
     x._storage = floats(4)._storage
     SCALE.launch(1, 4, stream=given, x=x, out=out, factor=2)
     assert len(x.streams) == 4 and result(out) == [8] * 4
-    for _ in range(3):
-        view = x.view(torch.float32)
-        view.streams = []
-        SCALE.launch(1, 4, x=view, out=out, factor=2)
-        assert view.streams == [0]
-        del view
+
+    # Another storage at the same address, as after the first was resized to nothing.
+    first, x._storage = x._storage, floats(5)._storage
+    first.pointer, x._storage.pointer = x._storage.pointer, first.pointer
+    SCALE.launch(1, 4, stream=given, x=x, out=out, factor=2)
+    assert len(x.streams) == 5 and result(out) == [8] * 4
+
+
+def test_a_launch_leaves_no_reference_that_swap_tensors_would_refuse():
+    x = floats(3)
+    storage = weakref.ref(x.untyped_storage())
+    SCALE.launch(1, 4, x=x, out=x, factor=2)
+    assert x.streams == [0] and result(x) == [6] * 4 and not weakref.getweakrefs(x)
+    del x
+    assert storage() is None
+
+
+def test_a_negated_number_is_refused_where_a_plain_one_was():
+    x, out = torch.Tensor(np.ones(1, np.float32), 0), floats(0)
+    SCALE.launch(1, 1, x=x, out=out, factor=2)
+    x.is_neg = lambda: True
+    with pytest.raises(TypeError, match="x: its memory does not hold its values"):
+        SCALE.launch(1, 1, x=x, out=out, factor=2)
 
 
 @pytest.mark.parametrize("device", [0, None])

@@ -2,7 +2,7 @@
 //!
 //! Holding one would cost an event, and keep its memory from torch for as long as the GPU lags behind the host.
 //! `record_stream` has the allocator wait instead, only once the tensor is freed, and only if it was made on another
-//! stream. That call is slow, but once is enough for a tensor and a stream.
+//! stream. That call is slow, but once is enough for a storage and a stream.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -27,10 +27,12 @@ static LAST_STREAM: Mutex<Option<(StreamId, Py<PyAny>)>> = Mutex::new(None);
 
 type StreamId = (Device, usize);
 
-/// That a tensor's memory is recorded on a stream.
+/// That a tensor's memory is recorded on a stream. It has no reference to the tensor: `torch.utils.swap_tensors`
+/// refuses one that has even a weak one.
 struct Note {
-    tensor: Py<PyWeakrefReference>,
-    address: u64,
+    /// torch keeps a storage's object for as long as the storage.
+    storage: Py<PyWeakrefReference>,
+    span: (u64, usize),
     stream: StreamId,
 }
 
@@ -101,24 +103,30 @@ pub fn gpu_of(value: &Object<'_>) -> PyResult<Option<Device>> {
 
 /// Has torch keep the tensor's memory for `stream`'s work. False if it cannot, or if that memory is not as it seems.
 pub fn lend(tensor: &Object<'_>, seen: Seen, stream: &Stream, given: Option<&Object<'_>>) -> PyResult<bool> {
+    static STORAGE_OF: OnceLock<Py<PyAny>> = OnceLock::new();
     let (py, key, stream) = (tensor.py(), tensor.as_ptr() as usize, (stream.device(), stream.as_raw()));
-    let holds =
-        |note: &Note| (note.address, note.stream) == (seen.address, stream) && note.tensor.bind(py).upgrade().is_some();
+    let storage_of = once(&STORAGE_OF, || Ok(tensor.get_type().getattr("untyped_storage")?.unbind()))?;
+    let (storage, span) = (storage_of.bind(py).call1((tensor,))?, (seen.address, seen.bytes));
+    let is_neg = || tensor.call_method0(name!(py, "is_neg"))?.is_truthy();
+    let holds = |note: &Note| {
+        (note.span, note.stream) == (span, stream)
+            && note.storage.bind(py).upgrade().is_some_and(|own| own.is(&storage))
+    };
     if NOTES.lock().get(&key).is_some_and(holds) {
-        return Ok(true);
+        // Another view may have the noted one's address. `z.conj().imag` is contiguous only as a single number.
+        return Ok(seen.bytes > size_of::<f64>() || !is_neg()?);
     }
-    let storage = tensor.call_method0(name!(py, "untyped_storage"))?;
     // Only what an allocator of torch's made can be resized. And it may have been shrunk, as offloading does.
     if !storage.call_method0(name!(py, "resizable"))?.is_truthy()?
         || storage.call_method0(name!(py, "nbytes"))?.extract::<usize>()? < seen.bytes
-        || tensor.call_method0(name!(py, "is_neg"))?.is_truthy()?
+        || is_neg()?
     {
         return Ok(false);
     }
     let torchs_stream = given.cloned().map_or_else(|| current_stream(py, stream), Ok)?;
     tensor.call_method1(name!(py, "record_stream"), (torchs_stream,))?;
 
-    let note = Note { tensor: PyWeakrefReference::new(tensor)?.unbind(), address: seen.address, stream };
+    let note = Note { storage: PyWeakrefReference::new(&storage)?.unbind(), span, stream };
     let mut notes = NOTES.lock();
     if notes.len() >= MOST_NOTES {
         notes.clear();
