@@ -113,8 +113,56 @@ LS_KNOWN Entry<u64> entry(T, long) {
   return {};
 }
 
+// A field whose name was not tried may lie in what looks like padding. So the fields are counted too, by how many
+// initialisers the struct takes. An array takes one for each element, and a base one for each of its own fields.
+template <class Args, u32>
+struct Initialiser {
+  template <class T, class = typename If<!__is_base_of(T, Args)>::Type>
+  __device__ operator T() const;
+};
+
+template <u32... I>
+struct List {
+  typedef List<I..., I...> Twice;
+  typedef List<I..., I..., 0> TwiceAndOne;
+};
+
+template <u32 N, bool IS_ODD = N % 2>
+struct Zeros {
+  typedef typename Zeros<N / 2>::Type::Twice Type;
+};
+template <u32 N>
+struct Zeros<N, true> {
+  typedef typename Zeros<N / 2>::Type::TwiceAndOne Type;
+};
+template <>
+struct Zeros<0> {
+  typedef List<> Type;
+};
+
+template <class Args, u32... I>
+LS_KNOWN auto takes(Args*, List<I...>*) -> decltype(void(Args{Initialiser<Args, I>()...}), true) {
+  return __is_aggregate(Args);
+}
+LS_KNOWN bool takes(...) { return false; }
+
+// A binary search. It never finds too many, and too few only past 1023 or in a struct with constructors.
+template <class Args, u32 FOUND = 0, u32 STEP = 512>
+struct Elements {
+  static constexpr u32 TRIED = FOUND + STEP > sizeof(Args) ? FOUND : FOUND + STEP;
+  static constexpr bool FITS = takes((Args*)nullptr, (typename Zeros<TRIED>::Type*)nullptr);
+  static constexpr u32 COUNT = Elements<Args, FITS ? TRIED : FOUND, STEP / 2>::COUNT;
+};
+template <class Args, u32 FOUND>
+struct Elements<Args, FOUND, 0> {
+  static constexpr u32 COUNT = FOUND;
+};
+
 }  // namespace layout
 }  // namespace ls
+
+#define LS_HEAD(mark) \
+  u64 ls_head[4] = {mark, sizeof(LsArguments), alignof(LsArguments), ls::layout::Elements<LsArguments>::COUNT};
 
 #define LS_PROBE(name)                                                                                        \
   template <class LsArgs>                                                                                     \

@@ -8,6 +8,8 @@ use longshore_testing::skip;
 fn layouts(declarations: &str) -> Vec<Result<Layout>> {
     let text = format!("{declarations}\nLS_KERNEL(k, Args, 1) {{}}");
     let source = Source::new("k", text).with_samplers().define("N", 3).define("NAMED", "by_macro");
+    // The probes have this name too.
+    let source = source.define("entry", 1);
     let has_compiler = |(vendor, _): &(Vendor, &str)| {
         Platform::compiler(*vendor).inspect_err(|_| skip(&format!("its {vendor} half needs that compiler"))).is_ok()
     };
@@ -63,11 +65,32 @@ fn every_kind_of_field_is_found_on_every_architecture() {
 }
 
 #[test]
+fn no_text_around_the_struct_disturbs_it_on_every_architecture() {
+    let declarations = "\u{feff}#if 0\r\n m² isn't Ⓐ\r\n#endif\r\n\
+        constexpr char raw[] = R\"(\n½ /*)\", escaped[] = \"\\\"/*\"; struct Empty {};
+        constexpr char quote = '\"'; struct Args : Empty { u64 a; u8 b[2000]; u32 c = 1'000; };";
+    for layout in layouts(declarations) {
+        let fields = layout.unwrap_or_else(|error| panic!("{error}")).fields;
+        assert_eq!(Vec::from_iter(fields.iter().map(|field| &*field.name)), ["a", "b", "c"]);
+    }
+}
+
+#[test]
+fn a_field_with_parts_counts_as_one_on_every_architecture() {
+    let declarations = "struct P { u32 a, b; }; struct Args { ls::Bytes16 c; float4 d; P e[2]; float2 f; };";
+    for layout in layouts(declarations) {
+        assert_eq!(layout.unwrap_or_else(|error| panic!("{error}")).fields.len(), 4);
+    }
+}
+
+#[test]
 fn a_struct_that_cannot_be_filled_by_name_is_refused_on_every_architecture() {
     let cases = [
         ("struct Args { union { u32 a; float b; }; };", "b overlaps a field"),
         ("struct Args { u32 a : 3; };", "a is a bit-field"),
         ("#define IN(x) float* x##_in\nstruct Args { IN(a); u32 b; };", "the 8 bytes before b are in no public field"),
+        ("#define IN(x) u32 x, x##_len\nstruct Args { float* p; IN(a); };", "what looks like padding holds a field"),
+        ("struct B { f16 a[3]; }; struct Args : B { u8 _Flag; u64 b; };", "what looks like padding holds a field"),
         ("typedef u64 Args;", "the 8 bytes before the end"),
     ];
     for (declarations, cause) in cases {

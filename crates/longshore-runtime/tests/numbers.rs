@@ -157,10 +157,11 @@ fn a_wave_sums_its_own_lanes() {
 }
 
 /// Each gives its word and one.
-fn with_names_of_their_own() -> [Source; 4] {
+fn with_names_of_their_own() -> [Source; 5] {
     [
         mapping("typedef u16 f16; struct bf16 { u32 one = 1; };", "f16(word) + bf16().one"),
         mapping("using namespace ls; template <class T> LS_DEVICE T wave_sum(T x) { return x + 1; }", "wave_sum(word)"),
+        mapping("using namespace ls; LS_DEVICE u64 wave_sum(u64 x) { return x + 1; }", "wave_sum(word)"),
         mapping("#include \"own.cuh\"", "word + f8e4m3").header("own.cuh", "constexpr u32 f8e4m3 = 1;"),
         mapping("", "word + bf16").define("bf16", 1),
     ]

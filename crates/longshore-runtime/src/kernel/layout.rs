@@ -13,6 +13,8 @@ const PROBES: &str = include_str!("../../kernels/layout.cuh");
 
 /// What the table starts with.
 const MARK: u64 = 0x9d3a_51c7_e86b_f024;
+/// The mark, then the struct's size, its alignment and `ls::layout::Elements`.
+const HEAD_BYTES: usize = 32;
 
 /// The words that cannot follow `Args::`, beside those that are reserved for compilers.
 const KEYWORDS: &str = "alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t \
@@ -111,8 +113,10 @@ impl Layout {
     /// Asks the compiler, or the disk cache. It needs no GPU. The source must be [`Source::with_samplers`].
     pub fn of(source: &Source, vendor: Vendor, architecture: &str) -> Result<Self> {
         let keywords = BTreeSet::from_iter(KEYWORDS.split(' '));
-        let names = source.texts().chain(source.defined_values()).flat_map(words).map(|(word, _)| word);
-        let names = BTreeSet::from_iter(names.filter(|name| !keywords.contains(name) && !is_reserved(name)));
+        let names = source.texts().chain(source.defines()).flat_map(words).map(|(word, _)| word);
+        let names = BTreeSet::from_iter(
+            names.filter(|name| !keywords.contains(name) && is_portable(name) && !is_reserved(name)),
+        );
         let code = source.build_without_kernel(
             vendor,
             architecture,
@@ -125,10 +129,10 @@ impl Layout {
     fn read(code: &[u8], names: &BTreeSet<&str>) -> Result<Self, String> {
         let start = code.windows(8).position(|word| word == MARK.to_le_bytes());
         let (head, entries) = start
-            .and_then(|start| code.get(start..start + 24 + names.len() * size_of::<Entry>()))
+            .and_then(|start| code.get(start..start + HEAD_BYTES + names.len() * size_of::<Entry>()))
             .ok_or("the compiler left no description of them")?
-            .split_at(24);
-        let [_, bytes, alignment] = pod_read_unaligned::<[u64; 3]>(head).map(|word| word as usize);
+            .split_at(HEAD_BYTES);
+        let [_, bytes, alignment, elements] = pod_read_unaligned::<[u64; 4]>(head).map(|word| word as usize);
         let entries = names.iter().zip(entries.chunks(size_of::<Entry>()).map(pod_read_unaligned::<Entry>));
         let mut fields: Vec<_> = entries.filter_map(|(name, entry)| entry.field(name)).collect::<Result<_, _>>()?;
         fields.sort_by_key(|field| field.offset);
@@ -146,6 +150,9 @@ impl Layout {
                 ));
             }
             end = offset + len;
+        }
+        if elements > fields.iter().map(|field| field.count.unwrap_or(1)).sum() {
+            return Err("what looks like padding holds a field whose name the source does not spell out".into());
         }
         Ok(Self { bytes, fields })
     }
@@ -166,6 +173,11 @@ impl Entry {
     }
 }
 
+/// Whether every compiler takes it for one name. Other words may stand where none reads them, as after `#if 0`.
+fn is_portable(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
 /// For the compilers, or for the prelude's macros.
 fn is_reserved(name: &str) -> bool {
     name.starts_with("LS_") || matches!(name.as_bytes(), [b'_', b'_' | b'A'..=b'Z', ..])
@@ -180,7 +192,7 @@ fn table(kernel: &str, names: &BTreeSet<&str>) -> String {
     let entries = String::from_iter(names.iter().map(|name| format!("LS_ENTRY({name})\n")));
     let _ = write!(
         text,
-        "struct LsLayout {{\nu64 head[3] = {{{MARK}ull, sizeof(LsArguments), alignof(LsArguments)}};\n{entries}}};\n\
+        "struct LsLayout {{\nLS_HEAD({MARK}ull)\n{entries}}};\n\
          extern \"C\" {{ __device__ LsLayout ls_layout = {{}}; }}\n"
     );
     text

@@ -8,6 +8,7 @@ use longshore_driver::{Compiler, Program};
 use super::arguments::ArgumentPath;
 use super::cache::{Cache, Key};
 use super::portability::hints;
+use super::words::words;
 use crate::settings::settings;
 use crate::{Error, Result, Vendor, fork, platform};
 
@@ -31,7 +32,7 @@ impl Source {
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
         Self {
             name: name.into(),
-            text: text.into(),
+            text: without_byte_order_mark(text.into()),
             headers: Vec::new(),
             defines: Vec::new(),
             options: Vec::new(),
@@ -79,8 +80,9 @@ impl Source {
         std::iter::once(&self.text).chain(self.headers.iter().map(|(_, text)| text)).map(String::as_str)
     }
 
-    pub(super) fn defined_values(&self) -> impl Iterator<Item = &str> {
-        self.defines.iter().map(|(_, value)| value.as_str())
+    /// Its macros' names and values.
+    pub(super) fn defines(&self) -> impl Iterator<Item = &str> {
+        self.defines.iter().flat_map(|(name, value)| [name.as_str(), value])
     }
 
     /// Machine code, from the disk cache if it is there.
@@ -118,11 +120,21 @@ impl Source {
             Cache::new(settings()?.cache_folder.as_deref()).get_or_compile(&key, || {
                 let compile = |text: &str| self.compile(text, &options, compiler, architecture);
                 // A source may have its own `f16`, say, and no scope of C++ lets a global name give way to another.
-                compile(text)
-                    .or_else(|error| compile(&text.replacen(NUMBERS, "", 1)).map_err(|_| self.with_hints(error)))
-                    .inspect(|_| compiled())
+                let without_numbers = || compile(&text.replacen(NUMBERS, "", 1));
+                let code = if self.may_overload_a_sum() {
+                    without_numbers().or_else(|_| compile(text))
+                } else {
+                    compile(text).or_else(|error| without_numbers().map_err(|_| error))
+                };
+                code.map_err(|error| self.with_hints(error)).inspect(|_| compiled())
             })
         })
+    }
+
+    /// After `using namespace ls`, the prelude's `wave_sum` could win a call from the source's own, with no error.
+    fn may_overload_a_sum(&self) -> bool {
+        let has = |names: &[&str]| self.texts().chain(self.defines()).flat_map(words).any(|(w, _)| names.contains(&w));
+        has(&["namespace"]) && has(&["wave_sum", "wave_prefix_sum"])
     }
 
     fn key(&self, text: &str, options: &[String], compiler: &dyn Compiler, architecture: &str) -> Key {
@@ -171,6 +183,11 @@ impl Source {
         let _ = writeln!(text, "#line 1 \"{name}.cu\"\n{}\n\nLS_REQUIRE_KERNEL({name})", self.text);
         Ok(text)
     }
+}
+
+/// The compilers take one only at the start of a file, where the prelude stands.
+fn without_byte_order_mark(text: String) -> String {
+    text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text)
 }
 
 /// Keeps text that is pasted into a source from becoming code.
