@@ -155,7 +155,7 @@ fn an_option_reaches_its_own_compiler_and_the_caches_key_for_every_architecture(
         let source = |option| Source::new("k", text).option(own, option).option(other, "--nonsense");
         let compile = |source| Kernel::<Args>::cross_compile(own, architecture, &source);
         assert!(compile(source("-DVALUE=1")).unwrap() != compile(source("-DVALUE=2")).unwrap());
-        for bad in ["--nonsense", "--offload-arch=gfx1", "-DA\0"] {
+        for bad in ["--nonsense", "--offload-arch=gfx1", "-mwavefrontsize64", "-DA\0"] {
             assert!(matches!(compile(source("-DVALUE=1").option(own, bad)), Err(Error::Compile(_))), "{bad}");
         }
     }

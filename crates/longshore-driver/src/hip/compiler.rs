@@ -95,10 +95,11 @@ impl Compiler for Hiprtc {
     fn compile(&self, program: Program<'_>, architecture: &str) -> Result<Vec<u8>> {
         // hiprtc ends the process when it meets an architecture that it does not know.
         self.check_architecture(architecture)?;
-        let names_one =
-            |option: &&String| ["--offload-arch", "--gpu-architecture"].iter().any(|o| option.starts_with(o));
+        // And the prelude takes a wave's size from the architecture.
+        let reserved = ["--offload-arch", "--gpu-architecture", "-mwavefrontsize"];
+        let names_one = |option: &&String| reserved.iter().any(|start| option.starts_with(start));
         if let Some(option) = program.options.iter().find(names_one) {
-            let log = format!("{option}: an option cannot choose the architecture");
+            let log = format!("{option}: an option cannot choose the architecture or the size of its waves");
             return Err(Error::Compile { name: program.name.to_string_lossy().into(), log });
         }
         // hiprtc compiles one program at a time, and in HIP 5.2 a thread that has to wait for its
