@@ -53,7 +53,7 @@ def unique_indices(
     if stream is not None:
         with _on(stream, *arrays):
             return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True, batch_sizes)
-    if _is_compiled(indices):
+    if all(map(_is_compiled, arrays)):
         return tuple(_operators()._unique_indices(*arrays, sorted, return_counts, return_features, batch_sizes))
     return _native.unique_indices(arrays, sorted, return_counts, return_features, None, True, batch_sizes)
 
@@ -66,9 +66,6 @@ def hash_size_cumsum(offsets: Any, indices: Any, batch_size: int, *, stream: Any
     if stream is not None:
         with _on(stream, offsets, indices):
             return _native.hash_size_cumsum(offsets, indices, batch_size)
-    if _is_compiled(indices):
-        bases, groups = _operators().jagged_hash_size_cumsum(offsets, indices, batch_size)
-        return bases, groups
     return _native.hash_size_cumsum(offsets, indices, batch_size)
 
 
@@ -81,8 +78,6 @@ def acc_weights_and_counts(weights: Any, reverse: Any, num_unique: int, *, strea
     if stream is not None:
         with _on(stream, weights, reverse):
             return _native.acc_weights_and_counts(weights, reverse, num_unique)
-    if _is_compiled(weights):
-        return _operators().jagged_acc_weights_and_counts(weights, reverse, num_unique)
     return _native.acc_weights_and_counts(weights, reverse, num_unique)
 
 
@@ -96,7 +91,7 @@ def expand(rows: Any, reverse: Any, *, stream: Any = None) -> Any:
         with _on(stream, rows, reverse):
             return expand(rows, reverse)
     if _is_watched(rows):
-        return _operators().expand(rows, reverse)
+        return _operators().expand(rows, _beside(rows, reverse))
     return _native.expand(rows, reverse)
 
 
@@ -110,7 +105,7 @@ def sum_rows(values: Any, reverse: Any, num_unique: int, *, stream: Any = None) 
         with _on(stream, values, reverse):
             return sum_rows(values, reverse, num_unique)
     if _is_watched(values):
-        return _operators().sum_rows(values, reverse, num_unique)
+        return _operators().sum_rows(values, _beside(values, reverse), _number(num_unique))
     return _native.sum_rows(values, reverse, num_unique)
 
 
@@ -227,10 +222,28 @@ def _is_watched(array: Any) -> bool:
     return bool(
         _is_compiled(array)
         or array.requires_grad
+        or torch.jit.is_tracing()
         or type(array) is not torch.Tensor
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack()
     )
+
+
+def _beside(rows: Any, reverse: Any) -> Any:
+    """`reverse` as an operator takes it. On another device it would choose that device's kernel, and `meta` has one."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy")
+    if numpy is not None and isinstance(reverse, numpy.ndarray):
+        reverse = torch.tensor(reverse.copy())
+    if not isinstance(reverse, torch.Tensor):
+        raise TypeError(f"reverse: expected a torch tensor or a numpy array, found {type(reverse)}")
+    if reverse.device != rows.device:
+        raise ValueError(f"reverse: it is on {reverse.device}, but the rows are on {rows.device}")
+    return reverse
+
+
+def _number(count: Any) -> Any:
+    """Such as `Enqueued.num_unique`, which a compiled operator cannot take as a tensor."""
+    return int(count) if isinstance(count, sys.modules["torch"].Tensor) else count
 
 
 def _operators() -> Any:

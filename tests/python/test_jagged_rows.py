@@ -172,3 +172,22 @@ def test_a_graph_replays_a_padded_lookup_and_its_backward_pass():
         ids.copy_(skewed("cuda", rows=most))
         graph.replay()
         assert torch.equal(each, table[ids]) and torch.equal(gradient, summed(values, found.reverse, IDS))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_has_the_operators():
+    def both(rows, reverse):
+        return jagged.sum_rows(jagged.expand(rows, reverse), reverse, ROWS)
+
+    rows, reverse = whole(ROWS, 4), skewed()
+    assert torch.equal(torch.jit.trace(both, (rows, reverse))(2 * rows, reverse), both(2 * rows, reverse))
+
+
+@pytest.mark.parametrize("operator", [jagged.expand, lambda values, reverse: jagged.sum_rows(values, reverse, 3)])
+def test_reverse_is_checked_where_autograd_watches_too(operator):
+    rows, reverse = whole(3, 4).requires_grad_(), np.array([0, 2, 2])[::-1]
+    assert torch.equal(operator(rows, reverse), operator(rows.detach(), reverse))
+    with pytest.raises(TypeError, match="reverse: expected"):
+        operator(rows, [2, 2, 0])
+    with pytest.raises(ValueError, match="reverse: it is on meta"):
+        operator(rows, torch.tensor([2, 2, 0], device="meta"))

@@ -84,15 +84,31 @@ def test_the_dedup_still_works_where_the_graph_may_break(convert):
     assert lists(compiled(*map(convert, EXAMPLE))) == RESULTS
 
 
+def test_compiled_calls_take_and_raise_what_eager_ones_do():
+    bases, groups, offsets, indices = map(torch.tensor, EXAMPLE)
+    reverse, weights, tables = torch.tensor([0, 2, 2]), torch.ones(3), (bases.numpy(), groups.numpy())
+
+    def calls(indices, reverse):
+        try:
+            jagged.hash_size_cumsum(offsets, -indices, 2)
+        except IndexError:
+            return (
+                jagged.unique_indices(*tables, offsets, indices)[2],
+                jagged.acc_weights_and_counts(weights, reverse, reverse.max() + 1)[:, 1],
+                jagged.sum_rows(weights[:, None], reverse, reverse.max() + 1)[:, 0],
+            )
+
+    assert lists(torch.compile(calls, backend="aot_eager")(indices, reverse)) == [RESULTS[2], [1, 0, 2], [1, 0, 2]]
+
+
 def test_the_functions_compile_with_nothing_else_imported():
     script = f"""
 import torch
 from longshore import jagged
 @torch.compile(fullgraph=True, backend="aot_eager")
-def counts(offsets, indices):
-    _, _, unique, reverse = jagged.unique_indices(*jagged.hash_size_cumsum(offsets, indices, 2), offsets, indices)
-    ones, rows = torch.ones(len(indices), 1), unique.shape[0]
-    return jagged.sum_rows(ones, reverse, rows), jagged.acc_weights_and_counts(ones[:, 0], reverse, rows)
-assert [found[:, 0].tolist() for found in counts(*map(torch.tensor, {EXAMPLE[2:]}))] == [[1, 2, 1, 1, 1, 2]] * 2
+def counts(bases, groups, offsets, indices):
+    _, _, unique, reverse = jagged.unique_indices(bases, groups, offsets, indices)
+    return jagged.sum_rows(torch.ones(len(indices), 1), reverse, unique.shape[0])
+assert counts(*map(torch.tensor, {EXAMPLE}))[:, 0].tolist() == [1, 2, 2, 1, 2]
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -91,6 +91,12 @@ def test_the_manuals_code_looks_up_a_keyed_jagged_tensor():
     assert torch.equal(names["rows"], torch.cat([collection(features)[key].values() for key in keys]))
 
 
+def test_a_keyed_jagged_tensor_is_deduplicated_under_the_compiler():
+    features = torchrec.KeyedJaggedTensor(["viewed", "shop"], torch.tensor([7, 7, 3]), lengths=torch.tensor([2, 1]))
+    found, reverse = torch.compile(integration.deduplicate, backend="aot_eager")(features, configs())
+    assert lists([found.values(), reverse]) == [[7, 3], [0, 0, 1]]
+
+
 def test_keyed_jagged_tensors_of_nothing_and_of_unknown_features():
     nothing = torch.zeros(0, dtype=torch.int64)
     for keys in [], ["viewed", "bought"]:

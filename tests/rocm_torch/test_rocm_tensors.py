@@ -1,5 +1,7 @@
 """The Python package on the virtual GPU. Run it alone: this folder's `torch` hides the real one."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,22 @@ def test_a_whole_deduplicated_lookup():
     jagged.expand(rows, torch.Tensor(np.array([7]), 0)).numpy()
     with pytest.raises(IndexError, match="in an earlier call on hip:0, entry 0 was outside the 7 rows"):
         jagged.expand(rows, reverse)
+
+
+def test_a_workspace_that_neither_the_driver_nor_torch_can_give_is_a_memory_error(monkeypatch):
+    tables = [torch.Tensor(np.array(table), 0) for table in ([0, 1 << 40], [0, 1])]
+    refuse_sizes_from = ctypes.CDLL(None).vgpu_refuse_sizes_from
+
+    def new_empty(self, shape, dtype=None):
+        raise RuntimeError("HIP out of memory")
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    refuse_sizes_from(ctypes.c_uint64(1 << 20))
+    try:
+        with pytest.raises(MemoryError, match="no room for the workspace: HIP out of memory"):
+            jagged.Deduplicator(*tables, max_ids=1_000_000)
+    finally:
+        refuse_sizes_from(ctypes.c_uint64(2**64 - 1))
 
 
 def test_a_torch_with_no_dlpack_table_is_watched_too():

@@ -18,6 +18,7 @@ version = SimpleNamespace(hip="6.3", cuda=None)
 uint8, int16, int32, int64, bfloat16, float32 = "uint8", "int16", "int32", "int64", "bfloat16", "float32"
 autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
 compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
+jit = SimpleNamespace(is_tracing=lambda: False)
 OutOfMemoryError = MemoryError
 _current = threading.local()
 

@@ -13,8 +13,8 @@ from longshore import jagged
 def deduplicate(features: Any, tables: Iterable[Any] | None = None) -> tuple[Any, Any]:
     """Returns a `KeyedJaggedTensor` without the repeated ids of `features`, and `reverse`, each id's place in it.
 
-    It has the same keys and batch sizes, and no weights. Each feature's ids are dealt evenly to its samples, so look
-    them up as sequences and give the rows to `jagged.expand`. It waits for the GPU once.
+    It has the same keys and batch sizes, and no weights or inverse indices. Each feature's ids are dealt evenly to its
+    samples, so look them up as sequences and give the rows to `jagged.expand`. It waits for the GPU.
 
     Args:
         features: Its features may differ in batch size.
@@ -68,8 +68,8 @@ def _runs(keys: Sequence[str], tables: Iterable[Any] | None) -> tuple[tuple[int,
         return ((1, (2**63 - 1) // len(keys)),) * len(keys)
     rows: dict[str, dict[str, int]] = {key: {} for key in keys}
     for table in tables:
-        for feature in rows.keys() & (table.feature_names or [table.name]):
-            rows[feature][table.name] = table.num_embeddings
+        for feature in table.feature_names or [table.name]:
+            rows.get(feature, {})[table.name] = table.num_embeddings
     if missing := [key for key in keys if not rows[key]]:
         raise ValueError(f"tables: none has the feature {missing[0]!r}")
     return tuple((len(list(run)), max(sizes.values())) for sizes, run in itertools.groupby(keys, rows.__getitem__))

@@ -4,6 +4,7 @@ use longshore::jagged::Element;
 use longshore::jagged::internal::{Allocate, Made, Output};
 use longshore::{Device, Error};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PySlice, PyTuple};
 
@@ -95,7 +96,14 @@ pub fn run<T: Send>(
     let mut outputs = Outputs::like(like)?;
     // The error only stops the operator. The caller gets the exception.
     let mut allocate = |name, element, shape: &[usize]| {
-        call_back(|py| outputs.add(py, name, element, shape)).ok_or(Error::OutOfMemory(String::new()))
+        let add = |py: Python<'_>| match outputs.add(py, name, element, shape) {
+            // The driver's refusal stands, as a `MemoryError`. torch's own is a `RuntimeError`.
+            Err(refusal) if name == Output::Workspace && refusal.is_instance_of::<PyRuntimeError>(py) => {
+                Err(PyMemoryError::new_err(format!("there is no room for the workspace: {}", refusal.value(py))))
+            }
+            added => added,
+        };
+        call_back(add).ok_or(Error::OutOfMemory(String::new()))
     };
     let result = detach(like.array.object.py(), || operator(&mut allocate))?;
     Ok((result, outputs.made))
