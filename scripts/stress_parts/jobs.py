@@ -185,7 +185,7 @@ class Worker:
         count, unique = self.rng.integers(1, min(self.size.most_ids, MOST_SUMMED_ROWS), 2).tolist()
         # From evenly spread to nearly all the same.
         reverse = (self.rng.random(count) ** self.rng.choice([1, 4, 64]) * unique).astype(np.int64)
-        width = int(self.rng.choice([1, 6, 8, 64]))
+        width = int(self.rng.choice([1, 6, 8, 64] if IS_REAL_TORCH else [8, 64]))
         rows, values = (self.rng.integers(-8, 9, (length, width)) for length in (unique, count))
         sums = np.zeros_like(rows)
         np.add.at(sums, reverse, values)

@@ -8,7 +8,7 @@ import numpy as np
 
 from longshore import kv
 
-from .device import ON_GPU, bfloat16_bits, bfloat16_values, expect
+from .device import IS_REAL_TORCH, ON_GPU, bfloat16_bits, bfloat16_values, expect
 
 LOSSY_ERRORS = {"lossy8": 0.006, "lossy5": 0.05, "lossy4": 0.095}
 
@@ -45,12 +45,15 @@ FORMATS = [
     Kind(packed=True),
     Kind(codec="exact"),
     Kind(codec="exact", page_slots=4),
-    Kind(codec="exact", page_slots=8, fields="64 bfloat16, 128 bytes"),
     Kind(codec="lossy8", page_slots=4),
     Kind(codec="lossy5"),
     Kind(codec="lossy4", page_slots=8),
-    Kind(codec="lossy4", page_slots=4, fields="64 float8_e4m3fn, 64 bytes, 64 float16"),
 ]
+if IS_REAL_TORCH:  # These have a dozen kernels of their own, and the virtual GPU takes seconds to build each.
+    FORMATS += [
+        Kind(codec="exact", page_slots=8, fields="64 bfloat16, 128 bytes"),
+        Kind(codec="lossy4", page_slots=4, fields="64 float8_e4m3fn, 64 bytes, 64 float16"),
+    ]
 CARRIERS = [None, "kernel", "copy_engine"] if ON_GPU else [None]
 KINDS = [replace(kind, carrier=carrier) for kind in FORMATS for carrier in CARRIERS]
 

@@ -12,6 +12,7 @@ from .cache import UNKNOWN, Cache, Pool, Tenant
 from .child import Child
 from .device import SMALL, Size, put
 from .kinds import RANDOM_BITS, Kind, each_format
+from .reserve import expect_bounded
 
 
 def shared_pools(cache: Cache, name: str, kinds: list[Kind]) -> list[Pool]:
@@ -29,7 +30,7 @@ class Rank:
         self.tenant = Tenant(cache, np.random.default_rng(seed), range(cache.slots - size.slots, cache.slots))
         self.finished, self.unfinished = self.tenant.two_sets(size.slots // 2)
         self.rows = self.tenant.choose_rows(len(self.finished), RANDOM_BITS)
-        self.kinds = each_format(turn)
+        self.kinds, self.turn = each_format(turn), turn
 
     def open_another_pool(self) -> None:
         shared_pools(Cache(SMALL.slots, SMALL.width), f"{self.name} too", [Kind(), Kind(codec="exact")])
@@ -86,3 +87,7 @@ class Rank:
             tenant.check(pool, self.unfinished, "slots that may hold anything, but must load")
             tenant.save(pool, self.unfinished)
             tenant.audit(pool, "the slots of a rank that has gone")
+            if pool.kind.codec == "exact":
+                # This process and a rank save at once. A rank that is killed, as one is in each turn, keeps the
+                # blocks of its last save until the pool is freed. Any other must give them back.
+                expect_bounded(pool, tenant.cache, len(self.unfinished) * (2 + self.turn + 1))

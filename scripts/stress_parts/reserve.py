@@ -7,19 +7,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .cache import Cache, Tenant
+from .cache import Cache, Pool, Tenant
 from .child import Child
-from .device import IS_REAL_TORCH, SMALL, Size, expect
+from .device import IS_REAL_TORCH, Size, expect
 from .footprint import address_space_bytes
 from .kinds import CARRIERS, LIKE_A_MODELS, RANDOM_BITS, Kind
 
 
-def plain_bytes(cache: Cache) -> int:
-    return cache.slots * len(cache.bits) * cache.sample.rows[0].nbytes
+def expect_bounded(pool: Pool, cache: Cache, slots_in_saves: int) -> None:
+    """Random bits take a little more than in a plain pool, and a save needs new blocks before it frees the old."""
+    row_bytes = cache.sample.rows[0].nbytes
+    ratio = pool.host.nbytes / (cache.slots * len(cache.bits) * row_bytes)
+    most = (1.1 if row_bytes >= 2048 else 1.4) + 0.6 * slots_in_saves / cache.slots
+    expect(ratio <= most, f"{pool.kind} takes {ratio:.2f} times the memory of a plain pool, not {most:.2f} at most")
 
 
 def fill_a_reserve(size: Size, turn: int) -> None:
-    """Overwriting gives blocks back, so a pool stays within what docs/codes.md says."""
+    """Overwriting gives blocks back."""
     cache = Cache(4 * size.slots, size.width)
     pool = cache.pool(Kind(codec="exact", page_slots=4, carrier=CARRIERS[turn % len(CARRIERS)]))
     tenant, first_bytes, saves = Tenant(cache, np.random.default_rng(turn)), pool.host.nbytes, 8
@@ -27,8 +31,8 @@ def fill_a_reserve(size: Size, turn: int) -> None:
         for host in np.split(tenant.rng.permutation(cache.slots), saves):
             tenant.save(pool, host, rows)
     tenant.audit(pool, "a pool of random bits")
-    ratio, most = pool.host.nbytes / plain_bytes(cache), (1.3 if size is SMALL else 1.1) + 0.6 / saves
-    expect(first_bytes < pool.host.nbytes and ratio <= most, f"random bits take {ratio:.2f} times a plain pool")
+    expect(pool.host.nbytes > first_bytes, "random bits needed no reserve")
+    expect_bounded(pool, cache, cache.slots // saves)
 
 
 def refuse_growth(child: Child, turn: int) -> None:
