@@ -27,8 +27,9 @@ fn it_lends_the_workspace_that_the_driver_refuses_and_the_driver_is_asked_once()
         let inputs = UniqueInputs { hash_size_cumsum, hash_size_offsets, offsets, indices, batch_sizes: None };
         let pool = gpu.allocate(8 << 20).unwrap();
 
-        rig.refuse_sizes_from(1 << 20);
-        let refusals = [(); 2].map(|()| {
+        rig.refuse_sizes_from(1);
+        let refusals = [None, Some(&[1][..])].map(|batch_sizes| {
+            let inputs = UniqueInputs { batch_sizes, ..inputs };
             stream.fill(&pool, 0x55).unwrap();
             let (mut made, mut used) = (Made::default(), 0);
             let mut allocate = |name, element: Element, shape: &[usize]| {

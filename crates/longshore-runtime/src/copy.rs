@@ -48,16 +48,26 @@ pub unsafe fn fill(stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
 /// # Safety
 /// Both buffers stay alive until the stream has passed this call.
 pub unsafe fn upload<T: Pod>(stream: &Stream, values: &[T]) -> Result<(Buffer, Buffer)> {
+    let on_gpu = scratch(stream.device(), size_of_val(values))?;
+    // SAFETY: the caller's conditions are the same.
+    unsafe { upload_to(stream, &on_gpu, values) }.map(|pinned| (on_gpu, pinned))
+}
+
+/// As [`upload`], to the start of `dst`. Returns the pinned copy.
+///
+/// # Safety
+/// As [`upload`].
+pub unsafe fn upload_to<T: Pod>(stream: &Stream, dst: &Buffer, values: &[T]) -> Result<Buffer> {
     let bytes: &[u8] = bytemuck::cast_slice(values);
-    let (on_gpu, pinned) = (scratch(stream.device(), bytes.len())?, pinned_scratch(stream.device(), bytes.len())?);
-    // SAFETY: nothing else uses fresh scratch memory, which has this length. The caller keeps it
+    let pinned = pinned_scratch(stream.device(), bytes.len())?;
+    // SAFETY: nothing else uses fresh scratch memory, which has this length. The caller keeps both
     // alive, or after an error the stream does.
     let queued = unsafe {
         std::ptr::copy_nonoverlapping(bytes.as_ptr(), pinned.address() as *mut u8, bytes.len());
-        copy_range(stream, &on_gpu, &pinned, CopyRange::first(bytes.len()))
+        copy_range(stream, dst, &pinned, CopyRange::first(bytes.len()))
     };
     match queued {
-        Ok(()) => Ok((on_gpu, pinned)),
-        Err(error) => stream.hold((on_gpu, pinned)).and(Err(error)),
+        Ok(()) => Ok(pinned),
+        Err(error) => stream.hold((dst.clone(), pinned)).and(Err(error)),
     }
 }

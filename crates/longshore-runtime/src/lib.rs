@@ -53,7 +53,7 @@ pub mod internal {
     pub use longshore_driver::add_search_folder;
 
     pub use crate::batch::{CopyBatch, CopyRange, Repeat};
-    pub use crate::copy::{copy_range, fill, upload};
+    pub use crate::copy::{copy_range, fill, upload, upload_to};
     pub use crate::device::state;
     pub use crate::fork::check_not_forked;
     pub use crate::kernel::{Field, FieldKind, Layout, Scalar, UntypedKernel};

@@ -56,6 +56,7 @@ impl Layout {
             state: arena.take(1, 24),
             tables: arena.take(features, 32),
             groups: arena.take(features, 8),
+            first_samples: arena.take(features + 1, 4),
             first_ids: arena.take(features + 1, 4),
             first_cells: arena.take(features + 1, 4),
             first_hashed: arena.take(features + 1, 4),

@@ -4,8 +4,8 @@ mod args;
 mod kernels;
 mod layout;
 
-use longshore_runtime::internal::{fill, interrupt, upload};
-use longshore_runtime::{Result, Stream};
+use longshore_runtime::internal::{fill, interrupt, upload_to};
+use longshore_runtime::{Buffer, Result, Stream};
 
 use self::args::Args;
 use self::kernels::{Kernels, Variant};
@@ -40,33 +40,23 @@ pub unsafe fn unique_indices(
     job: &UniqueJob,
     allocate: Allocate,
 ) -> Result<usize> {
-    // SAFETY: the caller vouches for the job, and both copies of the starts are held, even if the call fails.
-    unsafe {
-        let Some(starts) = &job.batch.first_samples else { return launch(stream, workspace, job, 0, allocate) };
-        let copies = upload(stream, starts)?;
-        let unique = launch(stream, workspace, job, copies.0.address(), allocate);
-        stream.hold(copies).and(unique)
-    }
-}
-
-unsafe fn launch(
-    stream: &Stream,
-    workspace: &mut Workspace,
-    job: &UniqueJob,
-    first_samples: u64,
-    allocate: Allocate,
-) -> Result<usize> {
     let UniqueJob { batch, options, .. } = job;
     let (index, ids, samples) = (batch.index(), batch.ids.len, batch.samples());
     let waits = job.verdict == Verdict::Returned;
     let mut lease = workspace.lease(stream, Layout::bytes(batch.features, ids), waits, allocate)?;
     let layout = Layout::new(lease.scratch, lease.zeros, batch.features, ids);
+    if let Some(starts) = batch.first_samples.as_deref() {
+        // SAFETY: the workspace has room for them, and the stream holds their source.
+        unsafe {
+            let place = Buffer::from_raw(stream.device(), layout.args.first_samples, size_of_val(starts), ())?;
+            stream.hold(upload_to(stream, &place, starts)?)?;
+        }
+    }
     let args = Args {
         bases: job.bases.address,
         group_starts: job.group_starts.address,
         offsets: batch.offsets.address,
         ids: batch.ids.address,
-        first_samples,
         status: if waits {
             lease.mailbox.address_on_device
         } else {
@@ -79,7 +69,8 @@ unsafe fn launch(
         padded: u32::from(!waits),
         ..layout.args
     };
-    let variant = Variant { index, offset: batch.offsets.element, base: job.bases.element, uneven: first_samples != 0 };
+    let uneven = batch.first_samples.is_some();
+    let variant = Variant { index, offset: batch.offsets.element, base: job.bases.element, uneven };
     let mut call = Call { stream, kernels: Kernels::of(stream.device(), variant), layout, args, ids, samples };
     lease.mailbox.clear();
     call.count()?;
