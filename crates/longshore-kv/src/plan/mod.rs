@@ -1,7 +1,7 @@
 //! Every choice in a transfer: a pure function from facts and a request to a list of steps.
 //!
 //! A kernel can move any rows, but it holds multiprocessors for as long as the link takes, and a model's kernels
-//! are cut for all of them. The copy engine holds none, but needs long runs. So it carries what lies in long runs
+//! are sized to use them all. The copy engine holds none, but needs long runs. So it carries what lies in long runs
 //! on the host, and where those are not long runs of the cache too, a short kernel takes the last step.
 //!
 //! `docs/performance.md` has the measurements behind the numbers.

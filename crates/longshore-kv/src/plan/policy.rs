@@ -144,7 +144,7 @@ impl Grid {
         items.div_ceil(self.threads.into()).min(self.blocks.into())
     }
 
-    /// How many threads share one of `columns`, each taking every so-manieth of `count` indices.
+    /// How many threads share one of `columns`. With `n` of them, each takes every `n`th of the `count` indices.
     ///
     /// A thread that takes more indices looks up its column less often, but the last to finish then
     /// leaves the others idle for longer. So it takes at least `depth`, and more only while each thread
