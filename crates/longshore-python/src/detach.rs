@@ -1,6 +1,7 @@
 //! Work without the GIL that still hears Ctrl-C, and can call back into Python.
 
 use std::cell::RefCell;
+use std::ops::Deref;
 
 use longshore_runtime::internal::interrupt;
 use pyo3::prelude::*;
@@ -48,5 +49,30 @@ pub struct Owners(pub Vec<Py<PyAny>>);
 impl Drop for Owners {
     fn drop(&mut self) {
         let _ = DROPPED.try_with(|dropped| dropped.borrow_mut().as_mut().map(|dropped| dropped.append(&mut self.0)));
+    }
+}
+
+/// A value that is dropped without the GIL, since its drop waits for the GPU and other Python threads need not.
+pub struct DroppedDetached<T: Send>(Option<T>);
+
+impl<T: Send> DroppedDetached<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for DroppedDetached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only when it is dropped")
+    }
+}
+
+impl<T: Send> Drop for DroppedDetached<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            Python::try_attach(|py| quietly(py, move || drop(value)));
+        }
     }
 }

@@ -4,16 +4,18 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
 
+use crate::error::wrong_type;
+
 /// A whole number from `least` that fits in `T`.
 pub fn count<T: TryFrom<u64>>(name: &str, object: &Bound<'_, PyAny>, least: u64) -> PyResult<T> {
     let value = match object.extract::<u64>() {
         Ok(value) => Some(value),
         Err(cause) if cause.is_instance_of::<PyOverflowError>(object.py()) => None,
-        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => return wrong_type(name, "an int", object),
+        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => return wrong_type(&name, "an int", object),
         Err(other) => return Err(other),
     };
     if is_bool(object)? {
-        return wrong_type(name, "an int", object);
+        return wrong_type(&name, "an int", object);
     }
     if value.map_or_else(|| object.lt(0), |value| Ok(value < least))? {
         return Err(PyValueError::new_err(format!("{name}: it must be at least {least}, not {}", text(object)?)));
@@ -34,13 +36,9 @@ pub fn is_bool(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 
 pub fn flag(name: &str, object: &Bound<'_, PyAny>) -> PyResult<bool> {
     match object.extract::<bool>() {
-        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => wrong_type(name, "a bool", object),
+        Err(cause) if cause.is_instance_of::<PyTypeError>(object.py()) => wrong_type(&name, "a bool", object),
         other => other,
     }
-}
-
-fn wrong_type<T>(name: &str, expected: &str, object: &Bound<'_, PyAny>) -> PyResult<T> {
-    Err(PyTypeError::new_err(format!("{name}: expected {expected}, found {}", text(&object.get_type())?)))
 }
 
 /// `str(object)`. It runs signal handlers, and `Display` would drop the `KeyboardInterrupt` that they raise.

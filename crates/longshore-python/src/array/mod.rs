@@ -13,14 +13,14 @@ use std::fmt::Display;
 use std::ops::Range;
 
 use longshore::{Buffer, Device};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 pub use self::glance::{Dlpack, Glance};
 pub use self::numpy::{has_gaps, hides_fields};
 pub use self::watch::Watch;
 use crate::detach::Owners;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, wrong_type};
 use crate::number::text;
 use crate::torch::Torch;
 
@@ -54,8 +54,7 @@ impl<'py> Array<'py> {
         if numpy::is_array(object)? {
             return numpy::read(name, object);
         }
-        let found = text(&object.get_type())?;
-        Err(PyTypeError::new_err(format!("{name}: expected a torch tensor or a numpy array, found {found}")))
+        wrong_type(name, "a torch tensor or a numpy array", object)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,8 +66,16 @@ impl<'py> Array<'py> {
         Ok(text(&self.dtype)?.trim_start_matches("torch.").into())
     }
 
+    pub fn is_contiguous(&self) -> bool {
+        is_contiguous(self.axes(), self.item_bytes)
+    }
+
+    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> + Clone {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+
     fn extent(&self) -> (i128, i128) {
-        extent(self.shape.iter().copied().zip(self.strides.iter().copied()), self.item_bytes)
+        extent(self.axes(), self.item_bytes)
     }
 
     /// The addresses from the lowest element to the end of the highest.
@@ -88,6 +95,13 @@ impl<'py> Array<'py> {
         let offset = (self.address - span.start) as usize;
         Ok((wrap(self.gpu.unwrap_or(device), span, vec![self.owner.clone().unbind()])?, offset))
     }
+}
+
+/// Whether the elements follow each other, `step` apart. An axis is its length and its stride.
+pub fn is_contiguous(axes: impl DoubleEndedIterator<Item = (usize, isize)>, step: usize) -> bool {
+    let next =
+        |step: usize, (length, stride)| (length < 2 || stride == step as isize).then(|| step.saturating_mul(length));
+    axes.rev().try_fold(step, next).is_some()
 }
 
 /// The bytes before the first element, and from the lowest element to the end of the highest. An axis is its

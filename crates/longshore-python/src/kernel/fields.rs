@@ -12,8 +12,7 @@ use super::sampler::Sampler;
 use super::tensor::{self, Seen};
 use super::{Object, scalar};
 use crate::array::Array;
-use crate::error::OrRaise;
-use crate::number::text;
+use crate::error::{OrRaise, wrong_type};
 
 pub struct Filler<'a, 'py> {
     stream: &'a Stream,
@@ -113,7 +112,7 @@ impl<'a, 'py> Filler<'a, 'py> {
         if array.is_empty() {
             return Ok(0);
         }
-        if !tensor::is_contiguous(array.shape.iter().copied().zip(array.strides.iter().copied()), array.item_bytes) {
+        if !array.is_contiguous() {
             return Err(refuse(&"it is not contiguous, and the kernel gets only its address"));
         }
         if !is_const && !array.is_writable {
@@ -172,8 +171,4 @@ fn gpu_of(value: &Object<'_>) -> PyResult<Option<Device>> {
 fn items<'py>(value: &Object<'py>) -> Option<Vec<Object<'py>>> {
     let of_tuple = || value.cast::<PyTuple>().ok().map(|tuple| tuple.iter().collect());
     value.cast::<PyList>().ok().map(|list| list.iter().collect()).or_else(of_tuple)
-}
-
-pub fn wrong_type<T>(name: &dyn Display, expected: &str, value: &Object<'_>) -> PyResult<T> {
-    Err(PyTypeError::new_err(format!("{name}: expected {expected}, found {}", text(&value.get_type())?)))
 }

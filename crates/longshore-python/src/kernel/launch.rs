@@ -81,7 +81,7 @@ Args:
         let queue = || {
             // SAFETY: the bytes are the struct's, and the memory of its pointers lasts. What the kernel does with them
             // is its author's word, as the manual says.
-            let queued = unsafe { loaded.kernel.get().launch(&stream, launch, bytes) };
+            let queued = unsafe { loaded.kernel.launch(&stream, launch, bytes) };
             if buffers.is_empty() {
                 release_finished(stream.device());
                 return queued;

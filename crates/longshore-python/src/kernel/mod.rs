@@ -12,14 +12,14 @@ use std::sync::OnceLock;
 
 use longshore::{Device, Source, Vendor};
 use longshore_runtime::internal::{Field, Layout, UntypedKernel};
-use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
 
 use self::launch::OPTIONS;
 use self::sampler::Sampler;
-use crate::detach::{detach, quietly};
-use crate::error::OrRaise;
+use crate::detach::{DroppedDetached, detach};
+use crate::error::{OrRaise, wrong_type};
 use crate::number::text;
 use crate::once::{name, once};
 use crate::torch::Torch;
@@ -44,7 +44,7 @@ struct Kernel {
 /// A kernel on one GPU.
 struct Loaded {
     device: Device,
-    kernel: WaitsWhenDropped<UntypedKernel>,
+    kernel: DroppedDetached<UntypedKernel>,
     layout: Layout,
     next: OnceLock<Box<Self>>,
 }
@@ -112,7 +112,7 @@ impl Kernel {
             let layout = self.layout(properties.vendor.unwrap_or(Vendor::Nvidia), &properties.architecture)?;
             Ok((UntypedKernel::compile(device, &self.source, layout.bytes)?, layout))
         })?;
-        Ok(Box::new(Loaded { device, kernel: WaitsWhenDropped(Some(kernel)), layout, next: OnceLock::new() }))
+        Ok(Box::new(Loaded { device, kernel: DroppedDetached::new(kernel), layout, next: OnceLock::new() }))
     }
 
     fn layout(&self, vendor: Vendor, architecture: &str) -> longshore::Result<Layout> {
@@ -133,7 +133,7 @@ fn macro_value(name: &str, value: &Object<'_>) -> PyResult<String> {
     if value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyString>() {
         return text(value);
     }
-    Err(PyTypeError::new_err(format!("{name}: expected a number or a str, found {}", text(&value.get_type())?)))
+    wrong_type(&name, "a number or a str", value)
 }
 
 fn choose<T: Copy>(argument: &str, found: &str, choices: &[(&str, T)]) -> PyResult<T> {
@@ -151,21 +151,6 @@ fn current_gpu(py: Python<'_>) -> PyResult<Device> {
         return Err(PyRuntimeError::new_err("kernels run on GPUs, and torch finds none"));
     }
     torch.gpu(ask(name!(py, "current_device"))?.extract()?)
-}
-
-/// Something whose drop waits for the GPU, and so lets go of the GIL.
-struct WaitsWhenDropped<T: Send>(Option<T>);
-
-impl<T: Send> WaitsWhenDropped<T> {
-    fn get(&self) -> &T {
-        self.0.as_ref().expect("it is taken only by the drop")
-    }
-}
-
-impl<T: Send> Drop for WaitsWhenDropped<T> {
-    fn drop(&mut self) {
-        Python::try_attach(|py| quietly(py, || drop(self.0.take())));
-    }
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -4,10 +4,9 @@ use longshore::{Addressing, Device, Filter, SamplerHandle, SamplerOptions};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use super::tensor::is_contiguous;
-use super::{Object, WaitsWhenDropped, choose, current_gpu};
+use super::{Object, choose, current_gpu};
 use crate::array::Array;
-use crate::detach::detach;
+use crate::detach::{DroppedDetached, detach};
 use crate::torch;
 
 /// A copy of a 1-D or 2-D image of float32, for a kernel's field of type `ls::Sampler`. Making it waits for the copy.
@@ -21,12 +20,12 @@ use crate::torch;
 #[pyclass(frozen, module = "longshore")]
 pub struct Sampler {
     pub device: Device,
-    sampler: WaitsWhenDropped<longshore::Sampler>,
+    sampler: DroppedDetached<longshore::Sampler>,
 }
 
 impl Sampler {
     pub fn handle(&self) -> SamplerHandle {
-        self.sampler.get().handle()
+        self.sampler.handle()
     }
 }
 
@@ -51,12 +50,12 @@ impl Sampler {
             let message = format!("pixels: expected one or two dimensions, found shape {:?}", array.shape);
             return Err(PyValueError::new_err(message));
         };
-        if !is_contiguous(array.shape.iter().copied().zip(array.strides.iter().copied()), array.item_bytes) {
+        if !array.is_contiguous() {
             return Err(PyValueError::new_err("pixels: it is not contiguous"));
         }
         let device = array.gpu.map_or_else(|| current_gpu(py), Ok)?;
         let (stream, (buffer, _)) = (torch::stream(py, device, None)?, array.buffer(&"pixels", device)?);
         let sampler = detach(py, || longshore::Sampler::new(&stream, &stream.read(&buffer)?, width, options))?;
-        Ok(Self { device, sampler: WaitsWhenDropped(Some(sampler)) })
+        Ok(Self { device, sampler: DroppedDetached::new(sampler) })
     }
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 
 use super::Object;
-use super::fields::wrong_type;
+use crate::error::wrong_type;
 use crate::number::text;
 use crate::torch::imported;
 

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyType, PyWeakrefReference};
 
 use super::Object;
-use crate::array::{Dlpack, Glance};
+use crate::array::{Dlpack, Glance, is_contiguous};
 use crate::once::{name, once};
 use crate::torch::Torch;
 
@@ -143,11 +143,4 @@ fn current_stream(py: Python<'_>, id: StreamId) -> PyResult<Object<'_>> {
     let stream = py.import("torch")?.getattr("cuda")?.call_method1("current_stream", (id.0.ordinal(),))?;
     let _dropped_unlocked = LAST_STREAM.lock().replace((id, stream.clone().unbind()));
     Ok(stream)
-}
-
-/// Whether the elements follow each other, `step` apart. An axis is its length and its stride.
-pub fn is_contiguous(axes: impl DoubleEndedIterator<Item = (usize, isize)>, step: usize) -> bool {
-    let next =
-        |step: usize, (length, stride)| (length < 2 || stride == step as isize).then(|| step.saturating_mul(length));
-    axes.rev().try_fold(step, next).is_some()
 }

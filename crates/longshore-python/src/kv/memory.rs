@@ -1,14 +1,12 @@
 //! Pinned memory that Python's arrays can view.
 
-use std::ops::Deref;
-
 use longshore::Buffer;
 use longshore_runtime::internal::{ONE_PIECE, registered};
 use pyo3::prelude::*;
 
 use super::Object;
 use crate::array::Array;
-use crate::detach::{call_back, detach, quietly};
+use crate::detach::{DroppedDetached, call_back, detach};
 use crate::number::count;
 use crate::torch;
 
@@ -40,30 +38,5 @@ pub struct PinnedMemory {
 impl PinnedMemory {
     pub fn new(buffer: Buffer) -> Self {
         Self { address: buffer.address(), bytes: buffer.len(), _buffer: DroppedDetached::new(buffer) }
-    }
-}
-
-/// Freeing pinned memory waits for the GPU, which other Python threads need not do.
-pub struct DroppedDetached<T: Send>(Option<T>);
-
-impl<T: Send> DroppedDetached<T> {
-    pub fn new(value: T) -> Self {
-        Self(Some(value))
-    }
-}
-
-impl<T: Send> Deref for DroppedDetached<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.0.as_ref().expect("it is taken only when it is dropped")
-    }
-}
-
-impl<T: Send> Drop for DroppedDetached<T> {
-    fn drop(&mut self) {
-        if let Some(value) = self.0.take() {
-            Python::try_attach(|py| quietly(py, move || drop(value)));
-        }
     }
 }

@@ -7,9 +7,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::memory::DroppedDetached;
 use super::rows::{Named, tensors};
 use crate::array::Watch;
+use crate::detach::DroppedDetached;
 use crate::torch::note_written;
 
 type Layers<'a, 'py> = &'a [Vec<Named<'py>>];

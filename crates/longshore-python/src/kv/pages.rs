@@ -11,8 +11,7 @@ use super::pool::{Cache, Choices};
 use super::rows::Named;
 use crate::array::Array;
 use crate::detach::detach;
-use crate::error::OrRaise;
-use crate::number::text;
+use crate::error::{OrRaise, wrong_type};
 
 #[pyclass(frozen, module = "longshore._native")]
 pub struct PageFormat(kv::PageFormat);
@@ -90,7 +89,7 @@ fn buffers(pages: &[Object<'_>], is_written: bool) -> PyResult<Vec<Buffer>> {
 fn key_bytes<'a>(keys: &'a [Object<'_>]) -> PyResult<Vec<&'a [u8]>> {
     let bytes = |(n, key): (usize, &'a Object<'_>)| match key.cast::<PyBytes>() {
         Ok(key) => Ok(key.as_bytes()),
-        Err(_) => Err(PyTypeError::new_err(format!("keys[{n}]: expected bytes, found {}", text(&key.get_type())?))),
+        Err(_) => wrong_type(&format_args!("keys[{n}]"), "bytes", key),
     };
     keys.iter().enumerate().map(bytes).collect()
 }

@@ -16,8 +16,8 @@ use super::rows::{Named, host_rows, nested_arrays};
 use super::slots::Slots;
 use super::{Object, Transfer, export, layer_number};
 use crate::detach::{call_back, detach};
-use crate::error::OrRaise;
-use crate::number::{count, flag, text};
+use crate::error::{OrRaise, wrong_type};
+use crate::number::{count, flag};
 use crate::torch;
 
 /// A pool's options, as `longshore.kv` gathers them.
@@ -240,8 +240,7 @@ fn warn(message: &str) {
 fn chosen_layers(layers: &Object<'_>, count: usize) -> PyResult<Vec<usize>> {
     let numbers = match layers.try_iter() {
         Err(cause) if cause.is_instance_of::<PyTypeError>(layers.py()) => {
-            let found = text(&layers.get_type())?;
-            return Err(PyTypeError::new_err(format!("layers: expected layers' numbers or None, found {found}")));
+            return wrong_type(&"layers", "layers' numbers or None", layers);
         }
         other => other?,
     };

@@ -10,7 +10,7 @@ use pyo3::types::PyRange;
 use super::Object;
 use super::rows::is_listed;
 use crate::array::Array;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, wrong_type};
 use crate::number::{is_bool, text};
 
 pub enum Slots<'py> {
@@ -37,10 +37,7 @@ impl<'py> Slots<'py> {
                     )));
                 }
                 Err(cause) if !cause.is_instance_of::<PyTypeError>(py) => return Err(cause),
-                _ => {
-                    let found = text(&item.get_type())?;
-                    return Err(PyTypeError::new_err(format!("{name}[{position}]: expected an int, found {found}")));
-                }
+                _ => return wrong_type(&format_args!("{name}[{position}]"), "an int", &item),
             });
         }
         Ok(Self::Numbers(numbers))
