@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod info;
+mod slots;
 
 use std::ffi::OsString;
 use std::fmt::Display;

@@ -3,8 +3,9 @@
 use fastrand::Rng;
 use longshore_runtime::internal::{ONE_PIECE, pieces, registered};
 
-use super::{Outcome, Trial, random_pages};
-use crate::kv::{Carrier, Codec, HostPool, Indices, Layout, PoolOptions, Rows, copy_rows};
+use super::{Outcome, Trial};
+use crate::command::slots::{on_device, random_pages};
+use crate::kv::{Carrier, Codec, HostPool, Layout, PoolOptions, Rows, copy_rows};
 use crate::{Buffer, Device, Result, Stream};
 
 const LAYERS: usize = 2;
@@ -128,11 +129,6 @@ fn activation(random: &mut Rng) -> u16 {
     }
     let sum: f32 = bytemuck::cast::<u64, [i16; 4]>(random.u64(..)).into_iter().map(f32::from).sum();
     ((sum / 32768.0).to_bits() >> 16) as u16
-}
-
-fn on_device(stream: &Stream, slots: &[i64]) -> Result<Indices<'static>> {
-    let buffer = stream.device().allocate(size_of_val(slots))?;
-    stream.write(&buffer, slots).and_then(|()| Indices::in_buffer::<i64>(buffer))
 }
 
 /// The bytes of each one's rows. What lies between them is not defined.

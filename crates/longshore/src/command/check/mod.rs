@@ -108,10 +108,3 @@ fn same_bytes(name: &str, expected: &[u8], found: &[u8]) -> Result<()> {
         None => format!("{name}: it has {} bytes, not {}", found.len(), expected.len()),
     }))
 }
-
-/// The slots of `count` different pages, in no order, from among `pages`.
-fn random_pages(seed: u64, count: usize, pages: usize, page_slots: usize) -> Vec<i64> {
-    let mut all = Vec::from_iter(0..pages);
-    fastrand::Rng::with_seed(seed).shuffle(&mut all);
-    all[..count].iter().flat_map(|page| page * page_slots..(page + 1) * page_slots).map(|slot| slot as i64).collect()
-}

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{random_pages, same_bytes};
+use super::same_bytes;
+use crate::command::slots::random_pages;
 use crate::kv::{Carrier, HostPool, PoolOptions, Rows, Transfer};
 use crate::{Buffer, Device, Result, Stream};
 

@@ -10,7 +10,8 @@ use super::contents::{Fields, KvDtype, Loss};
 use super::report::{Carriers, Coding, Measured, Rates};
 use super::shape::Row;
 use crate::command::bench::median_seconds;
-use crate::kv::{Carrier, Codec, HostPool, Indices, Layout, PoolOptions, Rows, Transfer};
+use crate::command::slots::{on_device, random_pages};
+use crate::kv::{Carrier, Codec, HostPool, Layout, PoolOptions, Rows, Transfer};
 use crate::{Buffer, Device, Error, EventOptions, Result, Stream};
 
 const BULK_TOKENS: usize = 8192;
@@ -87,13 +88,9 @@ impl<'a> Trial<'a> {
         let layer = |rows: &[Row]| rows.iter().map(buffer).collect();
         let cache: Vec<Vec<Rows>> = case.shape.layers().map(layer).collect::<Result<_>>()?;
         let buffers = || cache.iter().flatten().zip(case.shape.rows().map(fields)).enumerate();
-        let [from, parked, to] = [1, 2, 3].map(|seed| self.random_pages(seed));
-        let on_device = |slots: &[i64]| {
-            let buffer = device.allocate(size_of_val(slots))?;
-            stream.write(&buffer, slots).and_then(|()| Indices::in_buffer::<i64>(buffer))
-        };
+        let [from, parked, to] = [1, 2, 3].map(|seed| random_pages(seed, pages, pages * SLOTS_PER_MOVED, page_slots));
         // As under SGLang, the cache's indices are on the GPU and the pool's on the host.
-        let (from_list, to_list) = (on_device(&from)?, on_device(&to)?);
+        let (from_list, to_list) = (on_device(&stream, &from)?, on_device(&stream, &to)?);
         let step = |what: &str| progress.set_message(format!("{}: {what}", case.name));
 
         let measure = |setting: &Setting| {
@@ -140,13 +137,6 @@ impl<'a> Trial<'a> {
             ))
         };
         settings.iter().map(measure).collect()
-    }
-
-    fn random_pages(&self, seed: u64) -> Vec<i64> {
-        let page = self.case.page_slots() as i64;
-        let mut pages: Vec<i64> = (0..(self.pages * SLOTS_PER_MOVED) as i64).collect();
-        fastrand::Rng::with_seed(seed).shuffle(&mut pages);
-        pages.into_iter().take(self.pages).flat_map(|n| n * page..(n + 1) * page).collect()
     }
 }
 
