@@ -39,7 +39,7 @@ def test_every_public_item_has_a_docstring():
 def test_the_engines_plug_ins_import_only_what_any_user_can():
     """ruff keeps them from private attributes."""
     package, imported = Path(importlib.util.find_spec("longshore.integrations").origin).parent, set()
-    for source in [*package.glob("*/*.py"), *package.glob("_*.py")]:
+    for source in [*package.glob("*/**/*.py"), *package.glob("_*.py")]:
         for node in ast.walk(ast.parse(source.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
