@@ -242,7 +242,7 @@ def _beside(rows: Any, reverse: Any) -> Any:
 
 
 def _number(count: Any) -> Any:
-    """Such as `Enqueued.num_unique`, which a compiled operator cannot take as a tensor."""
+    """Turns a tensor such as `Enqueued.num_unique` into an int, which is all that a compiled operator takes."""
     return int(count) if isinstance(count, sys.modules["torch"].Tensor) else count
 
 

@@ -238,7 +238,7 @@ class PageFormat:
 
     @property
     def nbytes(self) -> int:
-        """Of a page."""
+        """The size of a page."""
         return self._format.bytes
 
     @property
@@ -260,7 +260,7 @@ class PageFormat:
 
 @dataclass
 class _Choices:
-    """A pool's options. The native module checks the others."""
+    """A pool's options. The types of the texts are checked here, and all else in the native module."""
 
     page_slots: int = 1
     layout: str = "page_first"

@@ -26,8 +26,8 @@ pub(crate) struct Call<'a> {
     pub stream: &'a Stream,
 }
 
-/// Does now all that the first transfers of routes that are kept would otherwise have to do. Returns each one's
-/// policy, under which its transfers take no staging memory and load no kernel.
+/// Readies routes that will be used many times, so that their transfers allocate no staging memory and load no
+/// kernel. Returns each route's policy, which has the kernel alone where the copy engine is not ready.
 pub(crate) fn prepare<const N: usize>(routes: [&Route; N], policy: Policy) -> Result<[Policy; N]> {
     let stages = |route: &Route| {
         let all = 0..route.geometry.layer_bytes.len();

@@ -91,7 +91,7 @@ impl Transfer {
         self.outcome.tally.clone()
     }
 
-    /// For one whose bad indices another transfer will report.
+    /// Silences its failure, for a transfer whose bad indices another one will report.
     pub(crate) fn unheeded(self) -> Self {
         self.outcome.reported.store(true, Relaxed);
         self

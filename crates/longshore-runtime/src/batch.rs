@@ -20,7 +20,7 @@ impl CopyRange {
     }
 }
 
-/// Makes `rows` ranges of one, each a pitch further than the one before it. No pitch is less than the length.
+/// Repeats a range `rows` times, each a pitch further than the one before it. No pitch is less than the range's length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Repeat {

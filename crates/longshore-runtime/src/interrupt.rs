@@ -30,7 +30,7 @@ pub fn check() -> Result<()> {
     }
 }
 
-/// Comes before a wait that cannot be interrupted, and returns once that would be short. On a thread that is not
+/// Polls `is_over`, so that a wait which follows and cannot be interrupted is short. On a thread that is not
 /// [`listening`], it returns at once.
 pub fn until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
     if IS_INTERRUPTED.get().is_none() || is_over()? {
@@ -53,7 +53,7 @@ pub fn synchronize(stream: &Stream) -> Result<()> {
     stream.synchronize()
 }
 
-/// For a wait that has no question to go with it. A thread that is [`listening`] leaves it to another, for good if
+/// For a wait that cannot be polled. A thread that is [`listening`] runs it on a new thread, which it abandons if
 /// it is interrupted.
 pub(crate) fn aside(wait: impl FnOnce() -> Result<()> + Copy + Send + 'static) -> Result<()> {
     let Some(Ok(thread)) = IS_INTERRUPTED.get().map(|_| std::thread::Builder::new().spawn(wait)) else { return wait() };

@@ -67,7 +67,7 @@ pub fn settle(device: Device) -> Result<()> {
     Ok(())
 }
 
-/// Frees a byte that is allocated for it. The device is current.
+/// Allocates a byte and frees it, for the wait within the driver's free. The device is current.
 fn wait_for_kernels(driver: &dyn Driver) -> longshore_driver::Result<()> {
     // SAFETY: nothing else knows of the byte.
     unsafe {

@@ -92,7 +92,7 @@ class Counters:
                 self.report()
 
     def _count_ended(self) -> None:
-        """Never by `done()`: after that, the pool would not raise a failure that nobody else has asked about."""
+        """It avoids `done()`, which would mark a failure as heard, so that the pool would never raise it."""
         for direction, running in self._running.items():
             while running:
                 # The driver's own failure meets the engine at its next call.

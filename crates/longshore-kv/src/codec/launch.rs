@@ -100,7 +100,7 @@ pub(crate) struct Variant {
 /// One chunk of one class of strands, for its coder to launch.
 pub(crate) struct Launch<'a> {
     pub stream: &'a Stream,
-    /// How its threads share the work is left to the coder.
+    /// The coder fills in how the threads share the work.
     pub task: Task,
     /// The first of the task's strands.
     pub first: &'a Strand,
@@ -109,7 +109,7 @@ pub(crate) struct Launch<'a> {
     pub interleaved: bool,
     /// For a kernel that may cross the link.
     pub grid: Grid,
-    /// For one whose arithmetic holds it back, and not the link.
+    /// For a kernel that is held back by its arithmetic, not by the link.
     pub coding_grid: Grid,
     pub staged: Option<Staged<'a>>,
     pub tallies: &'a mut Tallies,

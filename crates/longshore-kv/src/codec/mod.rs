@@ -33,7 +33,7 @@ pub(crate) trait Coder: Send + Sync {
         strands(rows, name)
     }
 
-    /// The bytes of a column, for a strand whose addresses and lengths have these bits between them.
+    /// The bytes of a column. `alignment_bits` is the bitwise or of a strand's addresses, strides and lengths.
     fn unit(&self, alignment_bits: u64) -> u64;
 
     /// What rows of `bytes` take on the link, at the least.
@@ -64,7 +64,7 @@ pub(crate) fn plain() -> Arc<dyn Coder> {
     Arc::new(plain::Plain)
 }
 
-/// Both ways.
+/// One span's coder for each direction.
 #[derive(Clone)]
 pub(crate) struct Coders {
     pub saver: Arc<dyn Coder>,

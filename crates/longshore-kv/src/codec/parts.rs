@@ -3,11 +3,13 @@
 use crate::describe::{Place, Rows, Sides, Strand, Strip, strands};
 use crate::error::TransferError;
 
-/// One way of one span. The pool's rows are the codes, and its strands take the extras for a second segment.
+/// One span, in one direction. The pool's `Rows` describe the codes, and a strand's `segment_stride` there leads
+/// to the extras.
 #[derive(Clone, Copy)]
 pub(super) struct Parts {
-    /// Of the values that are coded together, and of their codes and their extras.
+    /// Of the values that are coded together.
     pub raw_bytes: usize,
+    /// Of their codes, and of their extras.
     pub bytes: [usize; 2],
     /// From the span's codes, in each page.
     pub to_extras: isize,

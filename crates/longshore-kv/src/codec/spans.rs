@@ -72,7 +72,7 @@ fn join(
     spans.iter().try_for_each(|span| check(rows, span)).map(|()| spans)
 }
 
-/// Some of them are empty.
+/// The length and code of each part of a field, largest tiles first. Some parts are empty.
 fn lossy_parts(bits: usize, Field { bytes: mut left, float }: Field) -> Vec<(usize, Code)> {
     let mut parts = Vec::new();
     if let Some(float) = float.filter(|float| 8 * float.bytes > bits) {

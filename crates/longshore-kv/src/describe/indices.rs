@@ -106,7 +106,7 @@ impl Resolved {
         if let Self::Host(slots) = self { Some(slots) } else { None }
     }
 
-    /// Those on the GPU are left to it.
+    /// A list that the GPU reads is left for it to reorder.
     pub fn reorder_on_host(&mut self, order: &[u32]) -> Result<()> {
         if let Self::Host(slots) = self {
             *slots = vectors::collect(order.iter().map(|&position| slots[position as usize]))?;

@@ -182,7 +182,7 @@ impl Rows {
         Ok(Self { fields: Some(Field::parse_all(fields, self.row_bytes())?), ..self })
     }
 
-    /// Together they divide the row. The error says why nothing is known of them.
+    /// The fields that repeat to make up a row, or why they are not known.
     pub(crate) fn fields(&self) -> Result<Vec<Field>, String> {
         let (float, values) = match (&self.fields, &self.row_type) {
             _ if self.row_bytes() == 0 => return Ok(Vec::new()),
@@ -212,7 +212,7 @@ impl Rows {
         Some(Self { layout: RowLayout { offset, row_bytes, segments, ..self.layout }, ..self.none_of(0) })
     }
 
-    /// What two views of the same bytes in the same order share, unless they have none.
+    /// Equal for two views of the same bytes in the same order. `None` if there are no bytes.
     pub(crate) fn identity(&self) -> Option<impl Eq + Hash + use<>> {
         let RowLayout { offset, slots, row_bytes, page, .. } = self.layout;
         (slots.count > 0 && row_bytes > 0)

@@ -5,7 +5,7 @@ use super::{Place, Rows};
 /// A run of `width` bytes that every slot has in one buffer: a row, or several rows side by side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Strip {
-    /// A pair of its route that has this buffer on this side. Strips of one host buffer name the same pair.
+    /// Its buffer, as the number of a pair in the route that has it. Strips of one host buffer name the same pair.
     pub buffer: usize,
     /// By the addresses that the buffer was allocated under.
     pub place: Place,

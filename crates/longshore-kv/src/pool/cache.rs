@@ -1,7 +1,7 @@
 //! An engine's cache as a pool moves it: without the buffers that have no rows, and with each of the others once.
 //!
 //! Layers may share a buffer, as they do an indexer's. It becomes a *part* of its own, just before the first layer
-//! that has it, and each layer's other buffers are one part. Formats and routes take the parts for layers.
+//! that has it, and each layer's other buffers are one part. Formats and routes see each part as a layer.
 //!
 //! A layer that has nothing of its own shares nothing: its buffers may be a scratch space that holds each layer in turn.
 

@@ -101,7 +101,7 @@ impl HostPool {
         })
     }
 
-    /// [`Self::new`] with [`PoolOptions::over`], as the first release spelled it.
+    /// The same as [`Self::new`] with [`PoolOptions::over`].
     #[doc(hidden)]
     pub fn over(
         layers: &[impl AsRef<[Rows]>],
@@ -113,7 +113,8 @@ impl HostPool {
         Self::new(layers, &block_quota.into_iter().fold(options, PoolOptions::block_quota))
     }
 
-    /// The most slots, in whole pages, that a pool for `layers` can have in `bytes`. Those of `options` are ignored.
+    /// The most slots, in whole pages, that a pool for `layers` can have in `bytes`. The number of slots in
+    /// `options` is ignored.
     pub fn slots_for(layers: &[impl AsRef<[Rows]>], bytes: usize, options: &PoolOptions) -> Result<usize> {
         options.check()?;
         let (mut format, page_slots) =

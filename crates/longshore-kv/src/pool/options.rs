@@ -215,7 +215,7 @@ impl PoolOptions {
     }
 }
 
-/// No argument is to blame if there is none.
+/// A lack of room is `OutOfMemory` here, since no argument is to blame.
 fn check_room_to_grow(bytes: usize) -> Result<()> {
     check_fits("the pool's reserve cannot grow", bytes).map_err(|error| Error::OutOfMemory(error.to_string()))
 }

@@ -32,8 +32,9 @@ pub struct PageFormat {
 }
 
 impl PageFormat {
-    /// That of a pool for `layers`, which may have any number of slots and lie on any device. Of the `options`, the
-    /// codec, the slots of a page and the contents count. One with overflow, such as a packed one, is refused.
+    /// The format of a pool's pages for `layers`, which may have any number of slots and lie on any device. It depends
+    /// on the codec, `page_slots` and `contents` in `options`. A packed or exact pool is refused, since it keeps what
+    /// does not fit a page elsewhere.
     pub fn new(layers: &[impl AsRef<[Rows]>], options: &PoolOptions) -> Result<Self> {
         options.check()?;
         check_has_no_overflow(options)?;
@@ -60,7 +61,7 @@ impl PageFormat {
         })
     }
 
-    /// Of a page.
+    /// The size of a page.
     pub fn bytes(&self) -> usize {
         self.bytes
     }

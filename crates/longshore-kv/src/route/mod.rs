@@ -26,7 +26,7 @@ pub(crate) struct Pair<'a> {
 
 /// What does not change between transfers.
 pub(crate) struct Route {
-    /// No other route has had it.
+    /// Unique in the process, and never reused.
     pub number: u64,
     pub device: Device,
     pub table: Table,

@@ -18,7 +18,7 @@ pub(super) struct Member<'a> {
 }
 
 pub(crate) struct Table {
-    /// None unless the GPU sees some buffer in pieces that lie apart. Then the strands hold host
+    /// Empty unless the GPU sees some buffer in pieces that lie apart. Then the strands hold host
     /// addresses, and the kernel translates each one.
     pub shifts: Vec<Shift>,
     pub classes: Vec<Class>,
@@ -91,8 +91,8 @@ impl Table {
     }
 }
 
-/// Where one shift does not serve a whole buffer, it leaves all strands as they are, and returns the
-/// shifts of all their pieces.
+/// Gives the strands the device's addresses, and returns no shifts. But if some buffer needs more than one shift,
+/// all strands keep the host's addresses, and it returns the shifts of all their pieces.
 fn move_to_device_addresses(device: Device, members: &mut [Member<'_>]) -> Result<Vec<Shift>> {
     let shifts_of = |buffer: &Buffer| -> Result<Vec<Shift>> {
         let pieces = pieces(buffer, device)?.into_iter();

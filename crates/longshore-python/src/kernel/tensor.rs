@@ -27,7 +27,7 @@ static LAST_STREAM: Mutex<Option<(StreamId, Py<PyAny>)>> = Mutex::new(None);
 
 type StreamId = (Device, usize);
 
-/// That a tensor's memory is recorded on a stream. It has no reference to the tensor: `torch.utils.swap_tensors`
+/// A note that a tensor's memory is recorded on a stream. It has no reference to the tensor: `torch.utils.swap_tensors`
 /// refuses one that has even a weak one.
 struct Note {
     /// torch keeps a storage's object for as long as the storage.

@@ -232,7 +232,7 @@ impl HostPool {
     }
 }
 
-/// At the line that called `longshore.kv`.
+/// Warns at the line that called `longshore.kv`.
 fn warn(message: &str) {
     call_back(|py| PyErr::warn(py, &py.get_type::<PyUserWarning>(), &CString::new(message)?, 2));
 }

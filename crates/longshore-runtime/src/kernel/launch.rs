@@ -81,8 +81,8 @@ impl<A: Pod> Kernel<A> {
     /// With these arguments, and however many blocks it gets, the kernel touches only memory that is
     /// its to touch. That memory outlives the launch: what [`Device`]'s own methods allocated for
     /// this GPU, and samplers, do so by themselves; [`Stream::hold`] keeps the rest, operators' results
-    /// among it. If `stream` is capturing a
-    /// graph, that graph is not replayed once this kernel or that memory has been dropped.
+    /// among it. If `stream` is capturing a graph, that graph is not replayed once this kernel or that
+    /// memory has been dropped.
     #[inline]
     pub unsafe fn launch(&self, stream: &Stream, launch: Launch, arguments: &A) -> Result<()> {
         // SAFETY: the caller's conditions are the same, and it was compiled for an `A`.

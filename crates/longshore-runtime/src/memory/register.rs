@@ -95,7 +95,8 @@ pub(super) fn fault_in(
     in_rounds(pages.address as u64, pages.len, piece_bytes, touch_all, progress)
 }
 
-/// Has many threads do `work` on the parts of a range. Between rounds the caller's own thread has its say.
+/// Has many threads do `work` on the parts of a range. Between rounds the calling thread reports progress, and
+/// can be interrupted.
 fn in_rounds(
     start: u64,
     len: usize,

@@ -150,7 +150,7 @@ impl Registry {
         Ok(Self { path, folder, is_locked: locked.is_some() })
     }
 
-    /// The segment of `key`. Ids are reused, so an entry is stale unless its segment `is_keys`.
+    /// The segment of `key`. Ids are reused, so an entry is stale unless `is_keys` accepts its segment.
     pub fn find(&self, key: &str, is_keys: impl Fn(&Segment) -> bool) -> io::Result<Option<Segment>> {
         for entry in entries(&self.claim(key))? {
             match attach(&entry)?.filter(&is_keys) {

@@ -57,7 +57,8 @@ impl Device {
 pub struct Shared(Arc<Segment>);
 
 impl Shared {
-    /// Its first `len` bytes must fit now. The `room` after them takes memory only as it is pinned, and `layout` decides it.
+    /// Its first `len` bytes must fit now. The `room` after them takes memory only as it is pinned, and callers with
+    /// the same `layout` must give the same.
     pub fn open(device: Device, name: &str, layout: &str, argument: &str, len: usize, room: usize) -> Result<Self> {
         retire::release_finished(device);
         retire::free_deferred(device);

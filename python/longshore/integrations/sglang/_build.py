@@ -1,4 +1,4 @@
-"""Hooks on what a pool's `__init__` calls: its memory, and the kernels and staging that ours do without."""
+"""Hooks on what a pool's `__init__` calls for its memory, and for the kernels and staging that our pools skip."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator

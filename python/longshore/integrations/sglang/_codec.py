@@ -37,7 +37,7 @@ class Coding(NamedTuple):
     fields: list[tuple[str, ...]]
     page: int
     ranks: int
-    """That share out the tokens of one of SGLang's pages."""
+    """How many ranks divide the tokens of one of SGLang's pages among them."""
     order: str
     """Of a page's tokens and heads on the device, which its rows do not tell."""
 
@@ -59,7 +59,7 @@ def check(codec: Any) -> None:
 
 
 def coding(codec: str, kind: str, arguments: Mapping[str, Any], caches: Sequence[Any]) -> Coding | str:
-    """Or why the pool stays plain. Only the `caches` know their types: SGLang hands fp8 to a pool as bytes."""
+    """How to code a pool, or why it stays plain. Only the `caches` know their types: a pool gets fp8 as bytes."""
     if kind in _KEPT_EXACT and codec not in LOSSY:
         return "only pools of plain keys and values, or of latents, are coded"
     if reason := _KEPT_EXACT.get(kind) or _unfit_server():

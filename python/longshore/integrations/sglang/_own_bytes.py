@@ -22,7 +22,7 @@ _log = logging.getLogger(__package__)
 
 # With pages of one slot, `page_major` cuts the layers into this many bands, as a load is cut into groups.
 _BANDS = 8
-# The settings that no storage back end goes with.
+# The settings that cannot be used with a storage back end.
 _UNSTORED = (SHARED, LAYOUT, PACKED)
 
 

@@ -12,7 +12,7 @@ from longshore.integrations.sglang._settings import CODEC
 class Pages:
     """Its memory, with as much of a host pool's interface as serves pages whose bytes mean nothing to their reader."""
 
-    # In this one alone, no back end takes a page's bytes apart.
+    # The only layout in which no back end takes a page's bytes apart.
     layout = "layer_first"
     dtype = torch.uint8
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 class SlotMap(NamedTuple):
     """Of every `step` indices, the one at `offset` names a slot. That slot is the index divided by `step`.
 
-    So a slot is a token, a page of `step` tokens, or this rank's token of the `step` that as many ranks share out.
+    So a slot is a token, a page of `step` tokens, or this rank's token where `step` ranks take tokens in turn.
     """
 
     step: int = 1

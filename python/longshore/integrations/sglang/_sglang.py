@@ -214,7 +214,7 @@ MEMBERS = {
     "sglang.srt.runtime_context.RuntimeContext": "config_bag is_config_namespace_published",
 }
 
-# One of ours may stand for several of these, so a field that we do not know would be lost.
+# We may merge several transfers into one, so a field that we do not know would be lost.
 _TRANSFER = f"{_CACHE}.l2_transfer.L2Transfer"
 _TRANSFER_FIELDS = "host_pool device_pool host_indices device_indices layer_mapper is_draft device_translate"
 

@@ -120,7 +120,7 @@ def _guard_main_pool(controller: Any, seals: _Seals) -> None:
 
 
 def _guard_other_pools(backend: Any, config: Any) -> None:
-    """Such as a sliding window's. They go by their names, through the back end's second interface."""
+    """Other pools, such as a sliding window's, reach the back end by name, through its second interface."""
     register_main, register = backend.register_mem_pool_host, backend.register_mem_host_pool_v2
     read, write = backend.batch_get_v2, backend.batch_set_v2
     seals: dict[Any, _Seals] = {}

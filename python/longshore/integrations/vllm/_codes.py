@@ -65,7 +65,7 @@ def _lossy_fields(overlaid: list[Run], start: int, end: int) -> str:
 
 
 def _lossless_fields(overlaid: list[Run], start: int, end: int) -> str:
-    """No choice does harm. But bytes that any group fills with another type would overflow, and so stay plain."""
+    """Any fields give back every bit. Bytes that some group fills with another type would overflow, so stay plain."""
     if all(run.content.fields for run in overlaid):
         with suppress(ValueError):
             return _lossy_fields(overlaid, start, end)

@@ -112,7 +112,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
         return kv.HostPool(layers, slots, **options)
 
     def _beside_save(self, group: Group, slots: Any, stream: Any) -> list[kv.Transfer]:
-        """More that a store must wait for."""
+        """Starts any further transfers that a store needs. The job waits for them too."""
         return []
 
     def _submit(self, queue: _Queue, job_id: int, gpu_spec: Any, host_spec: Any) -> bool:

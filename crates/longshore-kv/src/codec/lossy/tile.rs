@@ -12,7 +12,7 @@ pub(super) const MOST: usize = 64;
 
 /// A tile's largest value becomes an integer of this many bits. The sum of 64 squares then just fits in 32.
 const WHOLE_BITS: u32 = 13;
-/// Those of the fraction of the factor that turns a mixed value into its position among the levels.
+/// The fractional bits of the fixed-point factor that turns a mixed value into its position among the levels.
 const FRACTION_BITS: u32 = 22;
 /// A scale is a float32 without its sign and its lowest bits.
 const SCALE_SHIFT: u32 = 15;
@@ -45,7 +45,7 @@ impl Levels {
         self.magnitudes.windows(2).map(|pair| u8::from(position >= pair[0] + pair[1])).sum()
     }
 
-    /// Looking it up would take each value by itself.
+    /// It compares with every entry, since a look-up in the table would not become vector instructions.
     #[inline(always)]
     fn magnitude(&self, number: u8) -> u8 {
         (0..).zip(self.magnitudes).fold(0, |found, (n, &magnitude)| found | if n == number { magnitude } else { 0 })
@@ -53,7 +53,7 @@ impl Levels {
 }
 
 impl Tiling {
-    /// Its values, in a form that tells the compiler that no loop leaves an array, or has a remainder.
+    /// A tile's number of values, in a form that tells the compiler that no loop leaves an array or has a remainder.
     #[inline(always)]
     pub(super) fn count(self) -> usize {
         self.values.clamp(16, MOST) / 16 * 16

@@ -25,7 +25,7 @@ impl Parts<Strip> {
         (self.mantissas.width + self.nibbles.width + self.floors.width) as usize
     }
 
-    /// Those of the wide tiles, given the floors of `slots`.
+    /// The address and length of each wide tile's overflow, given the floors of `slots`.
     fn overflows(&self, slots: &[i64], floors: &[u8]) -> impl Iterator<Item = (u64, usize)> {
         let rows = slots.iter().zip(floors.chunks(self.floors.width as usize));
         rows.filter(|(_, floors)| has_wide(floors)).flat_map(|(&slot, floors)| {

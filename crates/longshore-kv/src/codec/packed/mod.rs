@@ -57,7 +57,7 @@ struct Packed {
     packs: bool,
 }
 
-/// It takes bf16 that lies in whole, aligned tiles, which one strand takes in their own order.
+/// Why `rows` cannot be packed, if they cannot. They must be bf16 in whole, aligned tiles, and make one strand.
 pub(super) fn objection(rows: &Rows) -> Option<String> {
     let bytes = rows.row_bytes() as u64;
     if !rows.is_bf16 {

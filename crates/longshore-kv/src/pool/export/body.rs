@@ -24,7 +24,7 @@ pub(super) struct Selection<'a> {
     pub text: &'a str,
     pub spans: &'a [Box<dyn Exporter>],
     pub slots: Vec<i64>,
-    /// In the cache. They only say how far the work is worth sharing.
+    /// A slot's bytes in the cache. They only decide how many cores share the work.
     pub slot_bytes: usize,
 }
 

@@ -8,7 +8,7 @@ const MAGIC: [u8; 8] = *b"LSKVSLOT";
 /// Raised whenever the same slots would be exported as other bytes. Every earlier version must still be read.
 const VERSION: u32 = 1;
 
-/// Those before the text.
+/// The header's bytes before its text.
 const FIXED_BYTES: usize = 32;
 
 /// An error shows no more of a foreign text than this beyond the length of our own.

@@ -76,7 +76,7 @@ fn sorted(stream: &Stream, batch: &Batch) -> Outputs {
     read(stream, batch.unique(stream, everything())?)
 }
 
-/// The order is each device's own, so what it does not change is compared.
+/// Each device has its own order, so only what does not depend on the order is compared.
 fn unsorted(stream: &Stream, batch: &Batch) -> Outputs {
     let found = batch.unique(stream, Options::default().unsorted(true))?;
     let (mut unique, reverse) = (found.unique.to_vec::<i64>(stream)?, found.reverse.to_vec::<i64>(stream)?);

@@ -133,7 +133,7 @@ impl fmt::Display for Tuning {
 mod tests {
     #[test]
     fn a_message_loses_its_folders() {
-        let message = "no compiler (/home/ada/rocm/libhiprtc.so.7: too short)\n/tmp/comgr-1/k.cu:3: error";
+        let message = "no compiler (/home/user/rocm/libhiprtc.so.7: too short)\n/tmp/comgr-1/k.cu:3: error";
         assert_eq!(super::without_folders(message), "no compiler libhiprtc.so.7: too short)\nk.cu:3: error");
     }
 }

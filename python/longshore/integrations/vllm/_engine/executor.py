@@ -19,7 +19,7 @@ _STAGES, _REGION = "longshore_stages", "longshore_region"
 
 
 def needing_stages(extra_config: Mapping[str, Any]) -> str | None:
-    """The setting that does, if one does."""
+    """The setting that needs the stages, if one does."""
     return next(filter(extra_config.get, ("secondary_tiers", "codec")), None)
 
 

@@ -161,7 +161,7 @@ def read_stage(plan: Any, fp8_types: Mapping[str, str]) -> Stage:
 
 
 def own_stage(stages: list[Stage], config: Any, cache: Cache) -> int:
-    """Which is that of the worker with this `OffloadingConfig`. Its cache must be as planned."""
+    """The number of the stage of the worker with this `OffloadingConfig`. Its cache must be as planned."""
     with assuming("a worker's cache is as its KVCacheConfig says"):
         names = {name for group in config.groups for name in group.layer_names}
         (own,) = (n for n, stage in enumerate(stages) if stage.runs[0].layer in names)
