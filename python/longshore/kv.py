@@ -202,7 +202,8 @@ class HostPool:
         In "page_major" with pages of several slots, a view's first two axes are the page and the slot in it.
         """
         if self._code:
-            raise ValueError(f"a {self._code} pool has no host_layers: its bytes are not rows")
+            article = "an" if self._code == "exact" else "a"
+            raise ValueError(f"{article} {self._code} pool has no host_layers: its bytes are not rows")
         if not self._host_layers:
             self._host_layers = _memory.view_layers(self._pool.memory(), self._pool.places(), self._layers)
             self._pool.note_views(self._host_layers)

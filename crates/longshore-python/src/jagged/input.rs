@@ -76,11 +76,7 @@ impl<'py> Input<'py> {
 
 /// Whether its entries are aligned, and follow each other.
 fn is_packed(array: &Array<'_>) -> bool {
-    let mut dimensions = array.shape.iter().zip(&array.strides).rev();
-    let bytes = dimensions.try_fold(array.item_bytes, |bytes, (&len, &stride)| {
-        (len < 2 || stride == bytes as isize).then_some(bytes.saturating_mul(len))
-    });
-    array.is_empty() || bytes.is_some() && array.address.is_multiple_of(array.item_bytes as u64)
+    array.is_empty() || array.is_contiguous() && array.address.is_multiple_of(array.item_bytes as u64)
 }
 
 /// An array that argument `name` was asked to make. Its class, or a mode of torch's, may have answered with anything.

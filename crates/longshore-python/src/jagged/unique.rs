@@ -7,15 +7,14 @@ use longshore::jagged::Options;
 use longshore::jagged::internal::{self as raw, Argument, Output, UniqueInputs, Verdict};
 use longshore_runtime::internal::interrupt;
 use parking_lot::Mutex;
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::Object;
 use super::input::Input;
 use super::outputs::{run, shorten};
-use crate::error::OrRaise;
-use crate::number::{count, flag, text};
+use crate::error::{OrRaise, wrong_type};
+use crate::number::{count, flag};
 
 /// What a `Deduplicator` keeps between calls.
 #[pyclass(frozen, module = "longshore._native")]
@@ -114,8 +113,7 @@ pub fn unique_indices<'py>(
 
 fn read_batch_sizes(sizes: &Object<'_>) -> PyResult<Vec<usize>> {
     if sizes.getattr_opt("__len__")?.is_none() {
-        let found = text(&sizes.get_type())?;
-        return Err(PyTypeError::new_err(format!("batch_sizes: expected a sequence of ints, found {found}")));
+        return wrong_type(&"batch_sizes", "a sequence of ints", sizes);
     }
     sizes.try_iter()?.map(|size| count("batch_sizes", &size?, 0)).collect()
 }
