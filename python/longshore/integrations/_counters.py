@@ -33,7 +33,7 @@ class Totals:
 
     def __str__(self) -> str:
         rate = self.bytes / self.seconds / 1e9 if self.seconds else 0
-        ratio = "" if self.link_bytes in (0, self.bytes) else f", packed {self.bytes / self.link_bytes:.2f} to 1"
+        ratio = "" if self.link_bytes in (0, self.bytes) else f", {self.bytes / self.link_bytes:.2f} to 1 on the link"
         return f"{self.transfers} transfers, {self.bytes / 1e9:.3f} GB in {self.seconds:.3f} s ({rate:.1f} GB/s{ratio})"
 
 

@@ -87,6 +87,8 @@ def test_a_transfer_that_the_driver_has_lost_is_left_out(counters, question):
 def test_totals_can_be_printed_whatever_they_hold():
     assert str(Totals()) == "0 transfers, 0.000 GB in 0.000 s (0.0 GB/s)"
     assert str(Totals(1, 10**9)) == "1 transfers, 1.000 GB in 0.000 s (0.0 GB/s)"
+    assert str(Totals(2, 10**9, 10**9, 0.5)) == "2 transfers, 1.000 GB in 0.500 s (2.0 GB/s)"
+    assert str(Totals(2, 10**9, 8 * 10**8, 0.5)) == "2 transfers, 1.000 GB in 0.500 s (2.0 GB/s, 1.25 to 1 on the link)"
 
 
 def test_the_last_transfer_is_logged_once_with_no_further_call(counters, caplog):
