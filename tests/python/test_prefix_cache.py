@@ -131,7 +131,9 @@ def test_it_tells_its_hits_misses_and_bytes():
     for tokens in (ids(50), ids(10), ids(7, 2)):
         prefixes.load(tokens)
     stats = prefixes.stats
-    assert stats == Stats(2, 1, hit_tokens=49, missed_tokens=18, tokens=40, bytes=stats.bytes, folder_bytes=0)
+    assert stats == Stats(
+        hits=2, misses=1, hit_tokens=49, missed_tokens=18, tokens=40, bytes=stats.bytes, folder_bytes=0
+    )
     assert 2 * PAGE_BYTES <= stats.bytes < 2.2 * PAGE_BYTES
 
 
@@ -279,7 +281,7 @@ def test_bad_arguments_are_refused_by_name(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=f"^{message}"):
             call()
-    assert prefixes.stats == Stats(0, 0, 0, 0, 0, 0, 0) and not list(tmp_path.iterdir())
+    assert set(vars(prefixes.stats).values()) == {0} and not list(tmp_path.iterdir())
     prefixes.close()
     with pytest.raises(ValueError, match="is closed"):
         prefixes.load(tokens)

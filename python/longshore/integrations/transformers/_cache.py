@@ -26,7 +26,7 @@ from longshore.integrations.transformers._pages import PAGE_TOKENS, TOKEN, Page,
 _log = logging.getLogger("longshore")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """What a `PrefixCache` has done since it was made, and what it holds.
 
@@ -137,9 +137,15 @@ class PrefixCache:
     def stats(self) -> Stats:
         """Its hits, misses and bytes at this moment."""
         with self._lock:
-            nbytes = len(self._pages) * self._pool.nbytes // self._pages.count
-            loads = self._hits, self._misses, self._hit_tokens, self._missed_tokens
-            return Stats(*loads, self._pages.tokens, nbytes, self._folder.size() if self._folder else 0)
+            return Stats(
+                hits=self._hits,
+                misses=self._misses,
+                hit_tokens=self._hit_tokens,
+                missed_tokens=self._missed_tokens,
+                tokens=self._pages.tokens,
+                bytes=len(self._pages) * self._pool.nbytes // self._pages.count,
+                folder_bytes=self._folder.size() if self._folder else 0,
+            )
 
     def close(self) -> None:
         """Frees the memory. The folder does not depend on this call, since each store writes to it."""
