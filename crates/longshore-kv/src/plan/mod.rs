@@ -26,9 +26,15 @@ use shares::{Share, Way};
 pub(crate) use staging::StagedPlace;
 pub(crate) use staging::{BURST_BYTES, STAGING_BUFFERS, StagingLayout};
 
-use crate::describe::{Direction, Sides};
+use crate::describe::{Code, Direction, Sides};
 
 const MIB: u64 = 1 << 20;
+
+/// A code's kernel takes 30 to 60 µs for this many bytes of rows, which is more than another chunk costs.
+const SLOW_CHUNK_BYTES: u64 = 32 * MIB;
+
+/// The share of a slow chunk that is split off, as a divisor. Its copies last about as long as the rest's kernel.
+const SHORT_CHUNK: usize = 6;
 
 /// One transfer along a route.
 #[derive(Clone, Copy)]
@@ -107,12 +113,16 @@ impl Plan {
         let (shares, groups) = by_copy_engine.flatten().unwrap_or_else(|| {
             (vec![Share { positions: 0..request.count, way: Way::Kernel }], groups::for_kernel(geometry, request))
         });
-        for layers in groups {
-            shares.iter().for_each(|share| plan.add(geometry, share, geometry.pairs_of(&layers)));
+        let is_save = geometry.direction == Direction::Outward;
+        let exposed = if is_save { (0, 0) } else { (groups.len().saturating_sub(1), shares.len() - 1) };
+        for (group, layers) in groups.into_iter().enumerate() {
+            for (nth, share) in shares.iter().enumerate() {
+                plan.add(geometry, share, geometry.pairs_of(&layers), (group, nth) == exposed);
+            }
             plan.steps.push(Step::Signal(layers));
         }
         plan.mark_inline_copy();
-        plan.waits_its_turn = geometry.direction == Direction::Outward || policy.forces_copies();
+        plan.waits_its_turn = is_save || policy.forces_copies();
         plan
     }
 
@@ -135,8 +145,8 @@ impl Plan {
         self.steps.iter().find_map(Step::chunk).map(|chunk| chunk.pairs.start)
     }
 
-    /// Adds the steps that move one share of `pairs`.
-    fn add(&mut self, geometry: &Geometry, share: &Share, pairs: Range<usize>) {
+    /// Adds the steps that move one share of `pairs`. They are exposed if they begin a save or end a load.
+    fn add(&mut self, geometry: &Geometry, share: &Share, pairs: Range<usize>, is_exposed: bool) {
         if pairs.is_empty() || share.positions.is_empty() {
             return;
         }
@@ -154,9 +164,15 @@ impl Plan {
                 }
             }
             Way::Staged { layouts } => {
-                for n in layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)) {
+                let own = Vec::from_iter(layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)));
+                let outermost = if geometry.direction == Direction::Outward { own.first() } else { own.last() };
+                for &n in &own {
                     let StagingLayout { ref pairs, unit_slots, buffers, buffer_units, .. } = self.layouts[n];
-                    for positions in evenly(&share.positions, unit_slots, buffers * buffer_units) {
+                    let mut chunks = Vec::from_iter(evenly(&share.positions, unit_slots, buffers * buffer_units));
+                    if is_exposed && outermost == Some(&n) {
+                        shorten_exposed(&mut chunks, geometry, &self.layouts[n]);
+                    }
+                    for positions in chunks {
                         let chunk = Chunk { pairs: pairs.clone(), positions, layout: Some(n) };
                         let copies = bursts(&chunk, unit_slots, buffer_units);
                         self.steps.extend(match geometry.direction {
@@ -179,6 +195,20 @@ impl Plan {
         if let Some(inline) = if gathers { marks.next_back() } else { marks.next() } {
             *inline = true;
         }
+    }
+}
+
+/// The link is idle during a save's first gather and a load's last scatter. Where a code makes that slow, it gets a
+/// short chunk of its own.
+fn shorten_exposed(chunks: &mut Vec<Range<usize>>, geometry: &Geometry, layout: &StagingLayout) {
+    let is_save = geometry.direction == Direction::Outward;
+    let Some(nth) = chunks.len().checked_sub(1).map(|last| if is_save { 0 } else { last }) else { return };
+    let (Range { start, end }, pairs) = (chunks[nth].clone(), &geometry.pairs[layout.pairs.clone()]);
+    let bytes = geometry.row_bytes(&(pairs[0].layer..pairs[pairs.len() - 1].layer + 1)) * (end - start) as u64;
+    let short = (end - start) / layout.unit_slots / SHORT_CHUNK * layout.unit_slots;
+    if short > 0 && bytes >= SLOW_CHUNK_BYTES && pairs.iter().any(|pair| pair.code != Code::Plain) {
+        let cut = if is_save { start + short } else { end - short };
+        chunks.splice(nth..=nth, [start..cut, cut..end]);
     }
 }
 

@@ -98,12 +98,13 @@ impl Policy {
         Self { block_quota: if self.is_users_quota { self.block_quota } else { u32::MAX }, ..self.with_kernel_alone() }
     }
 
-    /// Whether the copy engine is worth considering for `count` slots. A kernel starts some 20 µs sooner.
+    /// Whether the copy engine is worth considering for `count` slots. A kernel starts some 20 µs sooner,
+    /// but beside a model it saves at half the link's rate.
     pub fn may_copy(self, geometry: &Geometry, layers: &[Range<usize>], count: u64) -> bool {
         let least = match self.carrier {
             Some(Carrier::CopyEngine) => 1,
             Some(_) => return false,
-            None if geometry.direction == Direction::Outward => MIB,
+            None if geometry.direction == Direction::Outward => MIB / 4,
             None => 8 * MIB + 1,
         };
         let bytes = layers.iter().map(|layers| geometry.row_bytes(layers)).fold(0, u64::saturating_add);

@@ -41,6 +41,14 @@ fn geometry(direction: Direction, (layers, buffers, width): Model, layout: Layou
     Geometry::new(direction, vec![buffers * width; layers as usize], (0..count).map(pair).collect(), false)
 }
 
+fn lossy4(direction: Direction, (layers, buffers, width): Model, layout: Layout, page_slots: u64) -> Geometry {
+    let mut geometry = geometry(direction, (layers, buffers, width / 128 * 34), layout, page_slots);
+    geometry.layer_bytes.fill(buffers * width);
+    let code = Code::Lossy(Tiling { bits: 4, float: Float::BFLOAT16, values: 64 });
+    geometry.pairs.iter_mut().for_each(|pair| (pair.code, pair.cache) = (code, None));
+    geometry
+}
+
 /// `count` slots in runs of `run`, none of which continues another.
 fn in_runs(count: i64, run: i64) -> Vec<i64> {
     (0..count).map(|n| n / run * 2 * run + n % run).collect()
@@ -84,17 +92,33 @@ fn page_major_sends_every_bulk_transfer_by_the_copy_engine() {
 
 #[test]
 fn a_lossy_load_has_as_many_groups_as_leave_its_copies_long() {
-    for ((layers, buffers, width), page, groups) in
-        [(LLAMA_8B, 16, 8), (LLAMA_70B, 16, 2), (GPT_OSS, 64, 2), (LLAMA_8B, 1, 1)]
-    {
-        let layout = if page == 1 { PageFirst } else { PageMajor };
-        let mut geometry = geometry(Inward, (layers, buffers, width / 128 * 34), layout, page);
-        geometry.layer_bytes.fill(buffers * width);
-        let code = Code::Lossy(Tiling { bits: 4, float: Float::BFLOAT16, values: 64 });
-        geometry.pairs.iter_mut().for_each(|pair| (pair.code, pair.cache) = (code, None));
+    for (model, page, groups) in [(LLAMA_8B, 16, 8), (LLAMA_70B, 16, 2), (GPT_OSS, 64, 2), (LLAMA_8B, 1, 1)] {
+        let geometry = lossy4(Inward, model, if page == 1 { PageFirst } else { PageMajor }, page);
         let load = plan(&geometry, NVIDIA, &in_runs(8192, if page == 1 { 256 } else { page as i64 }), None);
-        assert_eq!((path(&load).as_str(), signals(&load).len()), ("copy scatter", groups), "{layers} {page}");
+        assert_eq!((path(&load).as_str(), signals(&load).len()), ("copy scatter", groups), "{model:?} {page}");
     }
+}
+
+#[test]
+fn a_large_coded_save_begins_with_a_short_chunk_and_such_a_load_ends_with_one() {
+    let chunks = |geometry: Geometry, count| {
+        let steps = plan(&geometry, NVIDIA, &in_runs(count, 64), None).steps.into_iter();
+        Vec::from_iter(steps.filter_map(|step| match step {
+            Step::Gather(chunk) | Step::Scatter(chunk) => Some(chunk.positions),
+            _ => None,
+        }))
+    };
+    assert_eq!(chunks(lossy4(Outward, GPT_OSS, PageMajor, 64), 8192), [0..1344, 1344..8192]);
+    assert_eq!(chunks(lossy4(Inward, GPT_OSS, PageMajor, 64), 8192), [0..8192, 0..6848, 6848..8192]);
+    // Their kernels are quick.
+    assert_eq!(chunks(lossy4(Outward, GPT_OSS, PageMajor, 64), 2048), [0..2048]);
+    assert_eq!(chunks(geometry(Outward, GPT_OSS, PageMajor, 64), 3840), [0..3840]);
+}
+
+#[test]
+fn a_save_of_a_few_tokens_goes_by_the_copy_engine() {
+    let path_of = |count| path(&plan(&geometry(Outward, LLAMA_70B, PageFirst, 1), NVIDIA, &in_runs(count, 64), None));
+    assert_eq!([path_of(6), path_of(7)], ["kernel", "gather copy"]);
 }
 
 #[test]
@@ -199,7 +223,8 @@ fn every_plan_moves_each_row_once_before_its_signal_in_chunks_that_fit() {
         let direction = [Inward, Outward][random.usize(..2)];
         let model = (8 * random.u64(1..3), random.u64(1..3), [16, 656, 8192, 3 << 20][random.usize(..4)]);
         let layout = [PageFirst, LayerFirst, PageMajor][random.usize(..3)];
-        let geometry = geometry(direction, model, layout, [1, 4, 64][random.usize(..3)]);
+        let describe = if model.2 >= 128 && random.bool() { lossy4 } else { geometry };
+        let geometry = describe(direction, model, layout, [1, 4, 64][random.usize(..3)]);
         let policy = Policy { carrier: random.bool().then_some(Carrier::CopyEngine), ..NVIDIA };
         let mut host = Vec::new();
         for _ in 0..random.usize(..6) {
