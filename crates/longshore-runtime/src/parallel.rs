@@ -1,7 +1,10 @@
 //! Worker threads that a forked child can use too.
 
+use std::fmt::Display;
+use std::panic::resume_unwind;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{process, thread};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -12,28 +15,71 @@ struct Workers {
     pool: ThreadPool,
 }
 
+static WORKERS: AtomicPtr<Workers> = AtomicPtr::new(null_mut());
+
 /// Runs `work`, whose rayon calls then use Longshore's own threads.
 ///
 /// Rayon's global pool would hang in a forked child, which inherits the pool but not its threads.
 /// This one is made anew in each process, and takes no lock that a fork could leave held.
 pub fn parallel<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
-    static WORKERS: AtomicPtr<Workers> = AtomicPtr::new(null_mut());
-    let process = std::process::id();
+    let run = || Ok(pool()?.install(work));
+    let our_index = pool_at(WORKERS.load(Ordering::Acquire)).and_then(ThreadPool::current_thread_index);
+    if rayon::current_thread_index() == our_index {
+        return run();
+    }
+    // A worker of the user's own pool would take up other jobs while it waits, and one of them may need a lock that our
+    // caller holds. So a plain thread waits for it.
+    thread::scope(|scope| {
+        let waiter = thread::Builder::new().spawn_scoped(scope, run).map_err(no_threads)?;
+        waiter.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })
+}
+
+/// `None` if the workers are another process's.
+fn pool_at(workers: *mut Workers) -> Option<&'static ThreadPool> {
+    // SAFETY: it comes from `WORKERS`, which is null or a box that is never freed.
+    unsafe { workers.as_ref() }.filter(|workers| workers.process == process::id()).map(|workers| &workers.pool)
+}
+
+fn pool() -> Result<&'static ThreadPool> {
     loop {
         let seen = WORKERS.load(Ordering::Acquire);
-        // SAFETY: the pointer is null or comes from the box below, which is never freed once shared.
-        if let Some(workers) = unsafe { seen.as_ref() }.filter(|workers| workers.process == process) {
-            return Ok(workers.pool.install(work));
+        if let Some(pool) = pool_at(seen) {
+            return Ok(pool);
         }
-        let pool = ThreadPoolBuilder::new().thread_name(|n| format!("longshore-{n}")).build();
-        let pool = pool.map_err(|cause| Error::System(format!("could not start worker threads: {cause}")))?;
+        let pool = ThreadPoolBuilder::new().thread_name(|n| format!("longshore-{n}")).build().map_err(no_threads)?;
         // A thread that is still starting holds locks of the standard library's, which a fork right
         // after this call would leave held for good in the child.
         pool.broadcast(|_| ());
-        let made = Box::into_raw(Box::new(Workers { process, pool }));
+        let made = Box::into_raw(Box::new(Workers { process: process::id(), pool }));
         if WORKERS.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
             // SAFETY: another thread won, so this box was never shared.
             drop(unsafe { Box::from_raw(made) });
         }
+    }
+}
+
+fn no_threads(cause: impl Display) -> Error {
+    Error::System(format!("could not start worker threads: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+    use std::time::Duration;
+
+    use rayon::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_users_worker_starts_no_other_job_while_it_waits() {
+        let (users, lock) = (ThreadPoolBuilder::new().num_threads(1).build().unwrap(), Mutex::new(()));
+        users.install(|| {
+            (0..4).into_par_iter().for_each(|_| {
+                let _held = lock.try_lock().unwrap();
+                parallel(|| thread::sleep(Duration::from_millis(10))).unwrap();
+            });
+        });
     }
 }
