@@ -246,6 +246,21 @@ fn random_bits_make_the_reserve_grow_to_its_bound_and_overwriting_leaks_nothing(
 }
 
 #[test]
+fn a_reserve_that_many_cores_sweep_gives_out_no_block_that_is_in_use() {
+    let (random, rows) = (&mut Rng::with_seed(4), 256);
+    let one = OneBuffer::new(Device::cpu(), rows, 16, &exact(1 << 17));
+    let (kept, first_bytes) = (random_bits(rows * 1024, random), one.pool.bytes());
+    one.save(&kept, &all(rows));
+    // Together these take every block more than once.
+    let (noise, others) = (random_bits(rows * 1024, random), Vec::from_iter(rows as i64..2 * rows as i64));
+    for _ in 0..40 {
+        one.save(&noise, &others);
+    }
+    assert!(one.load(&all(rows)) == kept && one.load(&others) == noise);
+    assert_eq!(one.pool.bytes(), first_bytes);
+}
+
+#[test]
 fn saves_on_two_streams_that_wait_for_nothing_never_share_a_block() {
     let Some(gpu) = gpu() else { return };
     let (one, values) = (OneBuffer::new(gpu, 48, 1, &exact(4096)), of_every_kind(48 * 64, &mut Rng::with_seed(4)));

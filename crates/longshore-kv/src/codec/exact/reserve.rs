@@ -12,9 +12,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
-use longshore_runtime::internal::{pieces, racy, vectors};
+use longshore_runtime::internal::{parallel, pieces, racy, vectors};
 use longshore_runtime::{Buffer, Device, Error, Result, Stream};
 use parking_lot::RwLock;
+use rayon::prelude::*;
 
 use super::stock::{SPARSEST, Stock};
 use super::turn::Turn;
@@ -29,6 +30,9 @@ const CELLS_PER_BLOCK: u128 = 40;
 
 const SHELVES: usize = u64::BITS as usize;
 const OWNER_BYTES: usize = size_of::<u64>();
+
+/// One core takes half a millisecond to sweep these, while a save waits.
+const PARALLEL_SWEEP_BLOCKS: usize = 16 << 10;
 
 /// The ledger's words: the pools that use the reserve, the extents after the first, and each extent's claimed shelves.
 const USERS: usize = 0;
@@ -237,8 +241,17 @@ impl Reserve {
         self.ledger()[CLAIMS + shelf / SHELVES].fetch_and(!(1 << (shelf % SHELVES)), AcqRel);
     }
 
-    /// Adds the numbers of a claimed shelf's blocks that are not in use.
-    pub(super) fn sweep(&self, shelf: usize, unused: &mut Vec<u32>) -> Result<()> {
+    /// For each of these claimed shelves, the numbers of its blocks that are not in use.
+    pub(super) fn sweep(&self, shelves: &[usize]) -> Result<Vec<Vec<u32>>> {
+        if shelves.len() * self.shelf_blocks() >= PARALLEL_SWEEP_BLOCKS
+            && let Ok(swept) = parallel(|| shelves.par_iter().map(|&shelf| self.unused_on(shelf)).collect())
+        {
+            return swept;
+        }
+        shelves.iter().map(|&shelf| self.unused_on(shelf)).collect()
+    }
+
+    fn unused_on(&self, shelf: usize) -> Result<Vec<u32>> {
         let (first, mut owners) = (shelf * self.shelf_blocks(), vectors::zeros::<u64>(self.shelf_blocks())?);
         let (_, address) = self.locate(first as u32).expect("a shelf lies in an extent");
         // SAFETY: a shelf's owners follow each other.
@@ -249,9 +262,9 @@ impl Reserve {
         let name_at = |owner: u64| if places.contains(&owner) { unsafe { racy::read::<u32>(pool + owner) } } else { 0 };
         // Each read misses the caches. They overlap only while no branch depends on one.
         let names = vectors::collect(owners.into_iter().map(name_at))?;
-        vectors::reserve(unused, names.len())?;
+        let mut unused = vectors::with_capacity(names.len())?;
         unused.extend((first as u32..).zip(names).filter(|&(n, name)| name != n + 1).map(|(n, _)| n));
-        Ok(())
+        Ok(unused)
     }
 
     // ---- Blocks

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::process;
 
-use longshore_runtime::internal::settle;
+use longshore_runtime::internal::{settle, vectors};
 use longshore_runtime::{Error, Result};
 use parking_lot::MutexGuard;
 
@@ -184,23 +184,26 @@ impl Admission<'_> {
 
     /// Claims shelves, of new extents if need be, and returns their unused blocks.
     fn collect(&mut self, needed: usize, wanted: usize) -> Result<Vec<u32>> {
-        let (reserve, stock) = (self.reserve, &mut *self.stock);
+        let (reserve, stock, shelf_blocks) = (self.reserve, &mut *self.stock, self.reserve.shelf_blocks());
         reserve.catch_up()?;
         let (mut unused, mut swept, mut known, first) = (Vec::new(), 0, reserve.shelves(), stock.next_shelf);
         let mut shelves = Vec::from_iter((0..known).map(|nth| (first + nth) % known));
         loop {
-            for shelf in shelves {
-                let before = unused.len();
-                if before >= wanted || !reserve.claim(shelf) {
-                    continue;
-                }
-                stock.shelves.push(shelf);
-                (stock.next_shelf, swept) = (shelf + 1, swept + reserve.shelf_blocks());
-                reserve.sweep(shelf, &mut unused)?;
-                if reserve.is_shared && (unused.len() - before) * SPARSEST < reserve.shelf_blocks() {
-                    unused.truncate(before);
-                    stock.shelves.pop();
-                    reserve.release(shelf);
+            let mut claims = shelves.into_iter().filter(|&shelf| reserve.claim(shelf));
+            while unused.len() < wanted {
+                // No more than it would take if all their blocks were unused.
+                let claimed = Vec::from_iter(claims.by_ref().take((wanted - unused.len()).div_ceil(shelf_blocks)));
+                let Some(last) = claimed.last() else { break };
+                (stock.next_shelf, swept) = (last + 1, swept + claimed.len() * shelf_blocks);
+                stock.shelves.extend(&claimed);
+                for (shelf, found) in claimed.iter().zip(reserve.sweep(&claimed)?) {
+                    if reserve.is_shared && found.len() * SPARSEST < shelf_blocks {
+                        stock.shelves.retain(|own| own != shelf);
+                        reserve.release(*shelf);
+                    } else {
+                        vectors::reserve(&mut unused, found.len())?;
+                        unused.extend(found);
+                    }
                 }
             }
             if unused.len() >= wanted || unused.len() >= needed.max(swept / SLACK) {
