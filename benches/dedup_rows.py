@@ -89,9 +89,9 @@ def cells(times: dict[str, float], floor: float | None) -> dict[str, str]:
     return row | ({"floor": f"{floor:,.0f}", "over the floor": f"{ours / floor:.2f}x"} if floor else {})
 
 
-def load(file: Path) -> Any:
+def load(file: str) -> Any:
     """By itself, so that it need not be of a TorchRec that runs with this torch."""
-    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec = importlib.util.spec_from_file_location(Path(file).stem, file)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -26,7 +26,7 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, t
 
 from longshore.integrations import torchrec as integration
 
-RUNS, PROFILED_LINES = 9, 8
+RUNS, PROFILED_LINES = 31, 8
 
 
 def configs(case: str, width: int, max_rows: int) -> list[Any]:

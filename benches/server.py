@@ -63,8 +63,7 @@ async def measure(group: list[Server], options: argparse.Namespace, tables: Tabl
             tables[FIRST_TOKEN][server.mode][str(length)] = f"{cell} ({hits:.2f})"
 
     for fill in options.fill or [0.5, 1, 1.5, 3]:
-        for server in group:
-            chat = await workloads.chat(server, fill, options.context, options.visits)
+        for server, chat in (await workloads.chat(group, fill, options.context, options.visits)).items():
             curves.setdefault(server.mode, {})[fill] = chat.tokens_per_second
             tables[THROUGHPUT][server.mode][f"{fill:g}"] = f"{chat.tokens_per_second:.0f} ({chat.hits:.2f})"
             if server in offloading:

@@ -11,6 +11,8 @@ from server_engines import Reply, Server
 
 CLIENTS = 6
 QUESTION_TOKENS = 64
+CHAT_PARTS = 3
+"""The servers take turns at these, since the link drifts by a tenth within seconds."""
 
 
 def text(count: int, *name: object) -> list[int]:
@@ -67,14 +69,14 @@ class Chat(NamedTuple):
     """Bytes a second of loads and of saves; 0 if there were none."""
 
 
-async def chat(server: Server, fill: float, context: int, visits: int) -> Chat:
+async def chat(group: list[Server], fill: float, context: int, visits: int) -> dict[Server, Chat]:
     """Chats that make `fill` times the host pool are each started, and then come back in random order."""
 
-    async def play(name: str, chats: Iterable[int]) -> list[Reply]:
-        turns, replies = enumerate(chats), []
+    async def play(server: Server, name: str, visits: Iterable[tuple[int, int]]) -> list[Reply]:
+        waiting, replies = iter(visits), []
 
         async def client() -> None:
-            for n, chat in turns:
+            for n, chat in waiting:
                 prompt = text(context, "chat", fill, chat) + text(QUESTION_TOKENS, name, n)
                 # Answers differ in length, so that the clients do not march in step.
                 replies.append(await server.generate(prompt, 16 + 7 * n % 33))
@@ -82,13 +84,25 @@ async def chat(server: Server, fill: float, context: int, visits: int) -> Chat:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
         return replies
 
-    chats = range(math.ceil(fill * server.sizes.gpu_tokens * server.sizes.host_ratio / context))
-    await play("start", chats)
-    before, start = await server.metrics(), time.perf_counter()
-    replies = await play("return", random.Random(fill).choices(chats, k=visits))
-    seconds, counted = time.perf_counter() - start, await server.metrics() - before
-    return Chat(
-        sum(len(reply.tokens) for reply in replies) / seconds,
-        sum(min(reply.cached_tokens, context) for reply in replies) / (visits * context),
-        [counted[took] and counted[size] / counted[took] for size, took in server.TRANSFERS],
-    )
+    sizes = group[0].sizes
+    chats = range(math.ceil(fill * sizes.gpu_tokens * sizes.host_ratio / context))
+    returns = list(enumerate(random.Random(fill).choices(chats, k=visits)))
+    for server in group:
+        await play(server, "start", enumerate(chats))
+    before = {server: await server.metrics() for server in group}
+    replies, seconds = {server: [] for server in group}, dict.fromkeys(group, 0.0)
+    for part in range(CHAT_PARTS):
+        for server in group:
+            start, own = time.perf_counter(), returns[visits * part // CHAT_PARTS : visits * (part + 1) // CHAT_PARTS]
+            replies[server] += await play(server, "return", own)
+            seconds[server] += time.perf_counter() - start
+
+    async def result(server: Server) -> Chat:
+        counted = await server.metrics() - before[server]
+        return Chat(
+            sum(len(reply.tokens) for reply in replies[server]) / seconds[server],
+            sum(min(reply.cached_tokens, context) for reply in replies[server]) / (visits * context),
+            [counted[took] and counted[size] / counted[took] for size, took in server.TRANSFERS],
+        )
+
+    return {server: await result(server) for server in group}
