@@ -1,5 +1,9 @@
 // What the kernels of `expand` and `sum_rows` share. A row is cut into columns of one access each.
 
+#if !LS_NVIDIA && defined(__clang__)
+#define memcpy __builtin_memcpy  // With HIP's own, parts of a vector are loaded twice.
+#endif
+
 template <u32 SIZE>
 struct Access;
 template <>

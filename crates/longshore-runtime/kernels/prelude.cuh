@@ -27,7 +27,6 @@ typedef unsigned long long u64;
 // order, so a wave that needs one waits for all.
 #if !LS_NVIDIA && defined(__clang__)
 #define LS_GLOBAL __attribute__((address_space(1)))
-#define memcpy __builtin_memcpy  // With HIP's own, parts of a vector are loaded twice.
 #else
 #define LS_GLOBAL
 #endif

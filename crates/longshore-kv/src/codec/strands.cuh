@@ -8,6 +8,10 @@
 //   STAGED    whether staging memory stands in for the host, laid out as the copy engine carries it
 //   OUTWARD   whether staged rows are on their way to the host
 
+#if !LS_NVIDIA && defined(__clang__)
+#define memcpy __builtin_memcpy  // With HIP's own, parts of a vector are loaded twice.
+#endif
+
 using ls::Bytes16;
 
 // Where a strand's rows lie on one side. Strides wrap, so they may be negative.
