@@ -6,6 +6,7 @@
 //! does what relaxed atomic accesses to each byte could do, and a race leaves a mix of the bytes that were written.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::Pod;
 
@@ -35,6 +36,17 @@ pub unsafe fn read<T: Pod>(src: u64) -> T {
     // SAFETY: the caller vouches for the bytes, and any are a `T`.
     unsafe { copy(&raw mut value as u64, src, size_of::<T>()) };
     value
+}
+
+/// Without a call where the word is aligned, so that more reads that miss the caches are under way at once.
+///
+/// # Safety
+/// As [`read`].
+#[inline]
+pub unsafe fn read_word(src: u64) -> u32 {
+    let word = src as *mut u32;
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { if word.is_aligned() { AtomicU32::from_ptr(word).load(Ordering::Relaxed) } else { read(src) } }
 }
 
 /// # Safety
