@@ -18,6 +18,7 @@ from report import Tables
 from longshore import kv
 
 BF16_CASES = {case.name: case for case in CASES if case.dtype == "bf16"}
+FILL_TOKENS = 256
 # The most that each may lose, as the length of the error over that of the values.
 WORST_ERRORS = {"packed": 0.0, "exact": 0.0, "lossy8": 0.008, "lossy5": 0.06, "lossy4": 0.11}
 
@@ -57,6 +58,9 @@ class Contest:
     def check(self, code: str) -> str:
         """The rows come back as the code promises. Returns its ratios in memory and on the link, and its error."""
         pool, rows = self.pools[code], self.cache[:, :, self.source]
+        # A server's pool is full, and an exact one's reserve may have grown by then.
+        for slots in torch.arange(POOL_TOKENS).split(FILL_TOKENS):
+            pool.save(slots, slots)
         saved = pool.save(self.source, self.host)
         self.cache[:, :, self.target] = 0
         pool.load(self.target, self.host)
