@@ -33,6 +33,7 @@ LOGPROBS, FIRST_TOKEN, THROUGHPUT, RATES = TITLES = (
     "Chat in tokens a second (share of hits), by the chats' size over a plain host pool's",
     "Its loads / saves in GB/s, by the engine's metrics",
 )
+LABELS = {"none": "no offloading", "own": "the engine's own offloading", "longshore": "Longshore, plain"}
 
 
 def bytes_per_token(model: Path) -> int:
@@ -74,14 +75,15 @@ async def measure(group: list[Server], options: argparse.Namespace, tables: Tabl
 def draw(curves: dict[str, dict[float, float]], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axis = pyplot.subplots(figsize=(6, 4), layout="constrained")
+    pyplot.rcParams.update({"svg.fonttype": "none", "font.size": 10})
+    figure, axis = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for mode, curve in curves.items():
-        axis.plot(*zip(*sorted(curve.items()), strict=True), marker="o", label=mode)
+        axis.plot(*zip(*sorted(curve.items()), strict=True), marker="o", label=LABELS.get(mode, f"Longshore, {mode}"))
     axis.axvline(1, color="black", linestyle="--", linewidth=1)
-    axis.set(xlabel="the chats' size over the host pool's", ylabel="tokens a second", ylim=(0, None))
+    axis.set(xlabel="working set: the chats' size over a plain host pool's", ylabel="tokens a second", ylim=(0, None))
     axis.spines[["top", "right"]].set_visible(False)
-    axis.legend(frameon=False)
-    figure.savefig(path)
+    axis.legend(frameon=False, loc="lower right")
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def arguments() -> tuple[argparse.Namespace, list[str]]:
