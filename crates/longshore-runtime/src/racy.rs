@@ -1,8 +1,8 @@
 //! The CPU's accesses to a buffer's bytes, which another thread may be writing: buffers are shared, and safe code
 //! can copy into one from anywhere.
 //!
-//! Rust's own copies promise the compiler that no such thread exists. These call the C library's routines through
-//! pointers that the compiler cannot see through, so all it knows is what it knows of assembly. The machine code
+//! Rust's own copies promise the compiler that no such thread exists. These are atomic, or call the C library's
+//! routines through pointers that the compiler cannot see through, so it knows no more than of assembly. The machine code
 //! does what relaxed atomic accesses to each byte could do, and a race leaves a mix of the bytes that were written.
 
 use std::ffi::{c_int, c_void};
