@@ -113,16 +113,13 @@ impl Plan {
         let (shares, groups) = by_copy_engine.flatten().unwrap_or_else(|| {
             (vec![Share { positions: 0..request.count, way: Way::Kernel }], groups::for_kernel(geometry, request))
         });
-        let is_save = geometry.direction == Direction::Outward;
-        let exposed = if is_save { (0, 0) } else { (groups.len().saturating_sub(1), shares.len() - 1) };
-        for (group, layers) in groups.into_iter().enumerate() {
-            for (nth, share) in shares.iter().enumerate() {
-                plan.add(geometry, share, geometry.pairs_of(&layers), (group, nth) == exposed);
-            }
+        for layers in groups {
+            shares.iter().for_each(|share| plan.add(geometry, share, geometry.pairs_of(&layers)));
             plan.steps.push(Step::Signal(layers));
         }
+        plan.shorten_exposed_chunk(geometry);
         plan.mark_inline_copy();
-        plan.waits_its_turn = is_save || policy.forces_copies();
+        plan.waits_its_turn = geometry.direction == Direction::Outward || policy.forces_copies();
         plan
     }
 
@@ -145,15 +142,11 @@ impl Plan {
         self.steps.iter().find_map(Step::chunk).map(|chunk| chunk.pairs.start)
     }
 
-    /// Adds the steps that move one share of `pairs`. They are exposed if they begin a save or end a load.
-    fn add(&mut self, geometry: &Geometry, share: &Share, pairs: Range<usize>, is_exposed: bool) {
+    /// Adds the steps that move one share of `pairs`.
+    fn add(&mut self, geometry: &Geometry, share: &Share, pairs: Range<usize>) {
         if pairs.is_empty() || share.positions.is_empty() {
             return;
         }
-        let bursts = |chunk: &Chunk, unit: usize, units: usize| {
-            let burst = |positions| Step::Copy(Burst { chunk: chunk.clone(), positions, inline: false });
-            Vec::from_iter(evenly(&chunk.positions, unit, units).map(burst))
-        };
         let whole = |pairs| Chunk { pairs, positions: share.positions.clone(), layout: None };
         match &share.way {
             Way::Kernel => self.steps.push(Step::Kernel(whole(pairs))),
@@ -164,25 +157,35 @@ impl Plan {
                 }
             }
             Way::Staged { layouts } => {
-                let own = Vec::from_iter(layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)));
-                let outermost = if geometry.direction == Direction::Outward { own.first() } else { own.last() };
-                for &n in &own {
+                for n in layouts.clone().filter(|&n| pairs.contains(&self.layouts[n].pairs.start)) {
                     let StagingLayout { ref pairs, unit_slots, buffers, buffer_units, .. } = self.layouts[n];
-                    let mut chunks = Vec::from_iter(evenly(&share.positions, unit_slots, buffers * buffer_units));
-                    if is_exposed && outermost == Some(&n) {
-                        shorten_exposed(&mut chunks, geometry, &self.layouts[n]);
-                    }
-                    for positions in chunks {
+                    for positions in evenly(&share.positions, unit_slots, buffers * buffer_units) {
                         let chunk = Chunk { pairs: pairs.clone(), positions, layout: Some(n) };
-                        let copies = bursts(&chunk, unit_slots, buffer_units);
-                        self.steps.extend(match geometry.direction {
-                            Direction::Outward => [vec![Step::Gather(chunk)], copies].concat(),
-                            _ => [copies, vec![Step::Scatter(chunk)]].concat(),
-                        });
+                        self.steps.extend(staged_steps(chunk, &self.layouts[n], geometry.direction));
                     }
                 }
             }
         }
+    }
+
+    /// The link is idle during a save's first gather and a load's last scatter. Where a code makes that slow, it gets a
+    /// short chunk of its own.
+    fn shorten_exposed_chunk(&mut self, geometry: &Geometry) {
+        let ([Step::Gather(chunk), ..] | [.., Step::Scatter(chunk), Step::Signal(_)]) = &self.steps[..] else { return };
+        let Some(layout) = self.layout_of(chunk) else { return };
+        let (Range { start, end }, pairs) = (chunk.positions.clone(), &geometry.pairs[chunk.pairs.clone()]);
+        let bytes = geometry.row_bytes(&(pairs[0].layer..pairs[pairs.len() - 1].layer + 1)) * (end - start) as u64;
+        let short = (end - start) / layout.unit_slots / SHORT_CHUNK * layout.unit_slots;
+        if short == 0 || bytes < SLOW_CHUNK_BYTES || pairs.iter().all(|pair| pair.code == Code::Plain) {
+            return;
+        }
+
+        let cut = if geometry.direction == Direction::Outward { start + short } else { end - short };
+        let steps_for = |positions| staged_steps(Chunk { positions, ..chunk.clone() }, layout, geometry.direction);
+        let parts = [start..cut, cut..end].map(steps_for).concat();
+        let is_its = |step: &&Step| step.chunk() == Some(chunk);
+        let first = self.steps.iter().take_while(|step| !is_its(step)).count();
+        self.steps.splice(first..first + self.steps.iter().filter(is_its).count(), parts);
     }
 
     /// It is the last copy where gathers come before them, and else the first.
@@ -198,18 +201,18 @@ impl Plan {
     }
 }
 
-/// The link is idle during a save's first gather and a load's last scatter. Where a code makes that slow, it gets a
-/// short chunk of its own.
-fn shorten_exposed(chunks: &mut Vec<Range<usize>>, geometry: &Geometry, layout: &StagingLayout) {
-    let is_save = geometry.direction == Direction::Outward;
-    let Some(nth) = chunks.len().checked_sub(1).map(|last| if is_save { 0 } else { last }) else { return };
-    let (Range { start, end }, pairs) = (chunks[nth].clone(), &geometry.pairs[layout.pairs.clone()]);
-    let bytes = geometry.row_bytes(&(pairs[0].layer..pairs[pairs.len() - 1].layer + 1)) * (end - start) as u64;
-    let short = (end - start) / layout.unit_slots / SHORT_CHUNK * layout.unit_slots;
-    if short > 0 && bytes >= SLOW_CHUNK_BYTES && pairs.iter().any(|pair| pair.code != Code::Plain) {
-        let cut = if is_save { start + short } else { end - short };
-        chunks.splice(nth..=nth, [start..cut, cut..end]);
+/// A chunk's copies, with the gather before them or the scatter after.
+fn staged_steps(chunk: Chunk, layout: &StagingLayout, direction: Direction) -> Vec<Step> {
+    let copies = bursts(&chunk, layout.unit_slots, layout.buffer_units);
+    match direction {
+        Direction::Outward => [vec![Step::Gather(chunk)], copies].concat(),
+        _ => [copies, vec![Step::Scatter(chunk)]].concat(),
     }
+}
+
+fn bursts(chunk: &Chunk, unit: usize, units: usize) -> Vec<Step> {
+    let burst = |positions| Step::Copy(Burst { chunk: chunk.clone(), positions, inline: false });
+    evenly(&chunk.positions, unit, units).map(burst).collect()
 }
 
 /// Cuts whole units of `unit` positions into as few parts of at most `capacity` units as will do, all much alike.
