@@ -32,21 +32,15 @@ pub(crate) unsafe fn fill(dst: u64, byte: u8, len: usize) {
 /// `src` is the address of as many valid bytes as a `T` has. They need not be aligned.
 #[inline]
 pub unsafe fn read<T: Pod>(src: u64) -> T {
+    // A word needs no call, so more reads that miss the caches can be under way at once.
+    if size_of::<T>() == size_of::<u32>() && (src as *mut u32).is_aligned() {
+        // SAFETY: the caller vouches for the bytes, and they are aligned.
+        return bytemuck::cast(unsafe { AtomicU32::from_ptr(src as *mut u32) }.load(Ordering::Relaxed));
+    }
     let mut value = T::zeroed();
     // SAFETY: the caller vouches for the bytes, and any are a `T`.
     unsafe { copy(&raw mut value as u64, src, size_of::<T>()) };
     value
-}
-
-/// Without a call where the word is aligned, so that more reads that miss the caches are under way at once.
-///
-/// # Safety
-/// As [`read`].
-#[inline]
-pub unsafe fn read_word(src: u64) -> u32 {
-    let word = src as *mut u32;
-    // SAFETY: the caller vouches for the bytes.
-    unsafe { if word.is_aligned() { AtomicU32::from_ptr(word).load(Ordering::Relaxed) } else { read(src) } }
 }
 
 /// # Safety

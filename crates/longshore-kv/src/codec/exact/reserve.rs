@@ -259,7 +259,7 @@ impl Reserve {
         // No name lies at the pool's very start, so 0 is no owner.
         let (pool, places) = (self.pool.address(), 1..=(self.pool.len() - NAME_BYTES) as u64);
         // SAFETY: the word lies in the pool.
-        let name_at = |owner: u64| if places.contains(&owner) { unsafe { racy::read_word(pool + owner) } } else { 0 };
+        let name_at = |owner: u64| if places.contains(&owner) { unsafe { racy::read::<u32>(pool + owner) } } else { 0 };
         // Each read misses the caches. They overlap only while no branch depends on one.
         let names = vectors::collect(owners.into_iter().map(name_at))?;
         let mut unused = vectors::with_capacity(names.len())?;
