@@ -23,7 +23,7 @@ static WORKERS: AtomicPtr<Workers> = AtomicPtr::new(null_mut());
 /// This one is made anew in each process, and takes no lock that a fork could leave held.
 pub fn parallel<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     let run = || Ok(pool()?.install(work));
-    let our_index = pool_at(WORKERS.load(Ordering::Acquire)).and_then(ThreadPool::current_thread_index);
+    let our_index = published().1.and_then(ThreadPool::current_thread_index);
     if rayon::current_thread_index() == our_index {
         return run();
     }
@@ -35,16 +35,18 @@ pub fn parallel<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     })
 }
 
-/// `None` if the workers are another process's.
-fn pool_at(workers: *mut Workers) -> Option<&'static ThreadPool> {
-    // SAFETY: it comes from `WORKERS`, which is null or a box that is never freed.
-    unsafe { workers.as_ref() }.filter(|workers| workers.process == process::id()).map(|workers| &workers.pool)
+/// What `WORKERS` holds, and its pool if that is this process's.
+fn published() -> (*mut Workers, Option<&'static ThreadPool>) {
+    let seen = WORKERS.load(Ordering::Acquire);
+    // SAFETY: it is null, or a box that is never freed once shared.
+    let own = unsafe { seen.as_ref() }.filter(|workers| workers.process == process::id());
+    (seen, own.map(|workers| &workers.pool))
 }
 
 fn pool() -> Result<&'static ThreadPool> {
     loop {
-        let seen = WORKERS.load(Ordering::Acquire);
-        if let Some(pool) = pool_at(seen) {
+        let (seen, own) = published();
+        if let Some(pool) = own {
             return Ok(pool);
         }
         let pool = ThreadPoolBuilder::new().thread_name(|n| format!("longshore-{n}")).build().map_err(no_threads)?;
