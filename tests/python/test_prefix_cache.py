@@ -281,7 +281,8 @@ def test_bad_arguments_are_refused_by_name(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=f"^{message}"):
             call()
-    assert set(vars(prefixes.stats).values()) == {0} and not list(tmp_path.iterdir())
+    nothing = Stats(hits=0, misses=0, hit_tokens=0, missed_tokens=0, tokens=0, bytes=0, folder_bytes=0)
+    assert prefixes.stats == nothing and not list(tmp_path.iterdir())
     prefixes.close()
     with pytest.raises(ValueError, match="is closed"):
         prefixes.load(tokens)

@@ -67,7 +67,8 @@ def test_every_bit_comes_back_and_the_counters_show_the_ratio(kind, layout, pack
     rig.load(pool, SLOTS, torch.arange(32, 48))
     assert torch.equal(cache.view(torch.int16), expected)
     for totals in counters(pool).values():
-        assert 1.25 < totals.bytes / totals.link_bytes < 4 / 3 and "to 1 on the link" in str(totals)
+        assert 1.25 < totals.bytes / totals.link_bytes < 4 / 3
+        assert f", {totals.bytes / totals.link_bytes:.2f} to 1 on the link" in str(totals)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
