@@ -180,6 +180,46 @@ def test_jobs_wait_for_the_model_and_for_their_own_queue_only():
     assert all(torch.equal(tensor[block], tensor[0]) for block in (2, 3, 4)) and (tensor[5] == 7).all()
 
 
+@pytest.mark.parametrize("extra", [rig.LONGSHORE, PACKED], ids=["plain", "packed"])
+def test_the_model_overwrites_a_flushed_stores_blocks_only_after_it(extra, carrier):
+    (tensor,) = random_pages([1 << 20])
+    worker, original = rig.worker(rig.caches([tensor]), BLOCKS, extra), tensor.clone()
+    everything = rig.job(range(BLOCKS), range(BLOCKS))
+    tensor.fill_(1).copy_(original)  # The first launch of a kernel waits for the whole GPU.
+    if DEVICE == "cuda":
+        with torch.cuda.stream(worker._stores.stream):
+            torch.cuda._sleep(500_000_000)
+    flushed = rig.flush(worker, *everything)
+    tensor.fill_(1)
+    rig.finish(worker, flushed)
+    rig.finish(worker, rig.load(worker, *everything))
+    assert torch.equal(tensor, original)
+
+
+@pytest.mark.gpu
+def test_the_model_waits_for_the_named_jobs_only_and_the_host_for_none():
+    (tensor,) = random_pages([4096])
+    worker, model = rig.worker(rig.caches([tensor]), 4), torch.cuda.current_stream()
+    worker.wait({ended := rig.store(worker, *rig.job([0], [0]))})
+    with torch.cuda.stream(worker._stores.stream):
+        torch.cuda._sleep(2_000_000_000)
+    held, load = rig.store(worker, *rig.job([1], [1])), rig.load(worker, *rig.job([2], [0]))
+    worker.make_compute_wait({ended, load})
+    model.synchronize()
+    worker.make_compute_wait({held})
+    assert not model.query() and {result.job_id for result in worker.get_finished()} == {ended, load}
+    model.synchronize()
+    assert [result.job_id for result in worker.get_finished()] == [held]
+
+
+@pytest.mark.skipif(not hasattr(rig.config.OffloadingConfig, "default_num_blocks"), reason="this vLLM needs the bytes")
+def test_ranks_share_a_pool_that_vllm_has_sized_by_itself(monkeypatch):
+    monkeypatch.setattr(_shared_memory, "rocm_limit", lambda: 2 * 100 * 4096)
+    for blocks, is_shared in ((100, True), (101, False)):
+        spec = rig.spec(4096, 0, ranks=2, replicated_layout=True, default_num_blocks=blocks)
+        assert (spec.num_chunks, spec.replicated_layout) == (blocks, is_shared)
+
+
 def test_ranks_with_different_data_keep_apart():
     engine_id, tensors = uuid.uuid4().hex, [random_pages([4096], seed)[0] for seed in range(2)]
     workers = [rig.worker(rig.caches([tensors[n]]), 4, rank=n, ranks=2, engine_id=engine_id) for n in range(2)]
@@ -191,7 +231,7 @@ def test_ranks_with_different_data_keep_apart():
 
 
 def test_ranks_share_on_rocm_too(monkeypatch):
-    monkeypatch.setattr(rig.cpu_spec.current_platform, "is_rocm", lambda: True)
+    monkeypatch.setattr(rig.current_platform, "is_rocm", lambda: True)
     assert not rig.spec(4096, 4, {}, ranks=2, replicated_layout=True).replicated_layout
     assert rig.spec(4096, 4, ranks=2, replicated_layout=True).replicated_layout
 

@@ -1,6 +1,8 @@
 """Requests through vLLM's own scheduler and connector, and what an operator sees of them."""
 
+import dataclasses
 import logging
+from unittest import mock
 
 import pytest
 
@@ -98,7 +100,11 @@ def test_async_init_is_declined_aloud(tmp_path, log, monkeypatch):
 
     if not hasattr(base.OffloadingWorker, "is_ready"):
         pytest.skip("this vLLM has no async_init")
-    monkeypatch.setattr(cpu_spec, "current_platform", type("Cuda", (), {"__getattr__": lambda *_: lambda: True})())
+    if hasattr(cpu_spec, "get_device_runtime"):
+        runtime = type(cpu_spec.get_device_runtime())
+        monkeypatch.setattr(runtime, "capabilities", dataclasses.replace(runtime.capabilities, async_init=True))
+    else:
+        monkeypatch.setattr(cpu_spec, "current_platform", mock.Mock())
     server = Server(tmp_path, offloading(async_init=True))
     server.serve(prompt(0))
     assert "async_init has no effect" in log.text and server.metric(HELD).value == 128

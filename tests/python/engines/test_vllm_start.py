@@ -10,7 +10,7 @@ pytest.importorskip("vllm", reason="`scripts/engines` installs it")
 
 import vllm
 import vllm_rig as rig
-from vllm_server import configure, offloading
+from vllm_server import DENSE, Engine, configure, offloading
 
 from longshore.integrations.vllm import _worker
 
@@ -67,6 +67,13 @@ def test_the_spec_refuses_a_dtype_that_the_model_chose_as_it_loaded():
         rig.spec(4096, 4, {**rig.LONGSHORE, "packed": True}, dtype="fp8_ds_mla")
 
 
+@pytest.mark.skipif(not hasattr(rig.base.OffloadingSpec, "extra_config_keys"), reason="this vLLM takes any key")
+def test_vllm_takes_all_our_keys_and_still_refuses_a_misspelt_one(tmp_path):
+    Engine(tmp_path, offloading(block_quota=2, packed=False, codec="exact", secondary_tiers=[]), [DENSE])
+    with pytest.raises(ValueError, match=r"keys for LongshoreSpec: codex$"):
+        Engine(tmp_path, offloading(codex="exact", store_trigger="on_preemption"), [DENSE])
+
+
 def test_a_server_that_does_not_name_the_spec_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.delattr(rig.base, "TransferResult")
     for transfer in (None, offloading({}, packed=True, secondary_tiers=[{"type": "fs"}])):
@@ -90,6 +97,11 @@ def a_new_duty(patch):
 
 def a_new_argument(patch):
     patch.setattr(rig.base.OffloadingWorker, "wait", lambda self, job_ids, timeout=None: None)
+
+
+def a_new_argument_of_the_models_wait(patch):
+    wait = lambda self, job_ids, stream=None: None  # noqa: E731
+    patch.setattr(rig.base.OffloadingWorker, "make_compute_wait", wait, raising=False)
 
 
 def a_new_form_of_job(patch):
@@ -129,6 +141,7 @@ def reordered_addresses(patch):
         (no_create_worker, "no attribute 'create_worker'"),
         (a_new_duty, "needs no other methods.*cancel"),
         (a_new_argument, "wait takes the arguments.*timeout"),
+        (a_new_argument_of_the_models_wait, "make_compute_wait takes the arguments.*stream"),
         (a_new_form_of_job, "GPU side.*Extents"),
         (a_reordered_result, "TransferResult"),
         (renamed_chunks, "CPULoadStoreSpec.*block_ids"),

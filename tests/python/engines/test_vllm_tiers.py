@@ -54,12 +54,13 @@ def files(folder):
     ("codec", "error", "share"), [(None, 0, 1), ("lossy8", 0.015, 0.52), ("lossy5", 0.13, 0.33), ("lossy4", 0.23, 0.27)]
 )
 def test_a_restarted_server_hits_what_the_first_left_on_disk(tmp_path, codec, error, share):
-    layers, regions = [attention(heads=16)] * 2, set(Path("/dev/shm").glob("vllm_offload_longshore*"))
+    layers = [attention(heads=16)] * 2
     with running(tmp_path, codec, layers, blocks_per_chunk=2) as first:
         assert first.serve(prompt(0)) == 0
         first.forget_gpu_cache()
         assert first.serve(prompt(0)) == 64
-        assert set(Path("/dev/shm").glob("vllm_offload_longshore*")) <= regions
+        region = first.config.kv_transfer_config.kv_connector_extra_config["longshore_region"]
+        assert f"/dev/shm/vllm_offload_{region}.mmap (deleted)" in Path("/proc/self/maps").read_text()
     assert sum(file.stat().st_size for file in files(tmp_path)) / (64 * PAGE_BYTES) == pytest.approx(share, abs=0.02)
 
     with running(tmp_path, codec, layers, blocks_per_chunk=2) as second:
@@ -121,6 +122,18 @@ def test_a_tier_that_goes_on_offering_a_damaged_chunk_is_not_asked_for_ever(tmp_
     with running(tmp_path) as server, monkeypatch.context() as patch:
         patch.setattr(Path, "unlink", lambda path: None)
         assert server.serve(prompt(0)) == 0
+
+
+def test_a_load_that_finds_no_room_in_the_pool_is_a_miss_and_spares_the_files(tmp_path, monkeypatch):
+    with running(tmp_path) as server:
+        server.serve(prompt(0))
+    with running(tmp_path) as server, monkeypatch.context() as patch:
+        pool = server.scheduler.connector.connector_scheduler.manager.primary_tier
+        patch.setattr(pool, "prepare_write", lambda *_, **__: None)
+        patch.setattr(Path, "unlink", lambda path: pytest.fail(f"{path} is sound"))
+        assert server.serve(prompt(0)) == 0
+    with running(tmp_path) as server:
+        assert server.serve(prompt(0)) == 64
 
 
 def test_no_server_reads_the_chunks_of_another_code_or_layout(tmp_path):
@@ -248,6 +261,12 @@ def test_pools_with_overflow_are_refused_before_the_model_loads(tmp_path):
 def test_so_is_a_tier_that_vllm_does_not_have(tmp_path):
     with pytest.raises(ValueError, match="tape"):
         configure(tmp_path, offloading(secondary_tiers=[{"type": "tape"}]))
+
+
+def test_so_is_a_vllm_whose_tiers_would_get_unsealed_chunks(tmp_path, monkeypatch):
+    monkeypatch.delattr(TieringOffloadingManager, "_register_job")
+    with pytest.raises(RuntimeError, match=r"does not fit vLLM .* registers each job of a tier"):
+        configure(tmp_path, tiered(tmp_path))
 
 
 def test_a_budget_with_no_room_for_a_chunk_is_refused(tmp_path):

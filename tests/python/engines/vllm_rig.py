@@ -1,5 +1,6 @@
 """vLLM's real spec factory, and its connector's worker, which hands each job over in that version's form."""
 
+import dataclasses
 import inspect
 import itertools
 import uuid
@@ -11,6 +12,7 @@ stand_ins.for_vllm()
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common  # noqa: E402
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.kv_offload import base, config  # noqa: E402
 from vllm.v1.kv_offload.cpu import spec as cpu_spec  # noqa: E402
 from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec  # noqa: E402
@@ -54,7 +56,10 @@ def spec(block_bytes, chunks, extra=LONGSHORE, per_chunk=1, rank=0, ranks=1, eng
 
 def with_any_device():
     """vLLM's `get_worker` asks for a GPU."""
-    return mock.patch.object(cpu_spec.current_platform, "is_cuda_alike", lambda: True)
+    if not hasattr(cpu_spec, "get_device_runtime"):
+        return mock.patch.object(current_platform, "is_cuda_alike", lambda: True)
+    runtime = type(cpu_spec.get_device_runtime())
+    return mock.patch.object(runtime, "capabilities", dataclasses.replace(runtime.capabilities, cpu_offload=True))
 
 
 class Driven:
@@ -97,6 +102,14 @@ def load(worker, gpu, host, expedited=False):
     """The connector waits for an expedited one."""
     job_id = next(job_ids)
     step(worker, loads={job_id: common.TransferJob("request", host, gpu, sync=expedited)})
+    return job_id
+
+
+def flush(worker, gpu, host):
+    """A store of blocks that the model is about to use for another request."""
+    job_id = next(job_ids)
+    stores = {job_id: common.TransferJob("request", gpu, host)}
+    worker.connector.handle_preemptions(common.OffloadingConnectorMetadata({}, stores, jobs_to_flush={job_id}))
     return job_id
 
 

@@ -85,6 +85,12 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
         return {**_vllms_spec(extra_config).build_metric_definitions(extra_config), **metrics.metric_definitions()}
 
     @classmethod
+    def get_extra_config_keys(cls, extra_config: Mapping[str, Any]) -> frozenset[str]:
+        """vLLM's own, and ours."""
+        theirs = classes.accepted_keys(_vllms_spec(extra_config), extra_config)
+        return theirs.union(Settings._fields, executor.ADDED_KEYS, ["secondary_tiers"])
+
+    @classmethod
     def config_info_keys(cls, extra_config: dict[str, Any]) -> Any:
         """vLLM's own."""
         return _vllms_spec(extra_config).config_info_keys(extra_config)

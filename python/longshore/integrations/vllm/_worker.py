@@ -21,6 +21,9 @@ class _Job(NamedTuple):
     transfers: list[kv.Transfer]
     bytes: int
 
+    def has_ended(self) -> bool:
+        return all(transfer.done() for transfer in self.transfers)
+
 
 class _Queue:
     """Jobs that run in the order in which they came."""
@@ -83,7 +86,7 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
         """The jobs that have ended since the last call. It does not wait."""
         results = []
         for queue in self._queues:
-            while queue.jobs and all(transfer.done() for transfer in queue.jobs[0].transfers):
+            while queue.jobs and queue.jobs[0].has_ended():
                 job = queue.jobs.popleft()
                 seconds = sum(transfer.seconds or 0.0 for transfer in job.transfers)
                 results.append(self._result(job.id, True, job.bytes, seconds))
@@ -96,6 +99,12 @@ class Worker(_OffloadingWorker):  # type: ignore[misc]
                 if job.id in job_ids:
                     for transfer in job.transfers:
                         transfer.synchronize()
+
+    def make_compute_wait(self, job_ids: set[int]) -> None:
+        """Has the model's next work wait for these jobs, and for any queued behind them. The host does not wait."""
+        for queue in self._queues:
+            if queue.stream is not None and any(job.id in job_ids and not job.has_ended() for job in queue.jobs):
+                torch.cuda.current_stream(queue.stream.device_index).wait_stream(queue.stream)
 
     def shutdown(self) -> None:
         """Waits for the GPU, frees the pool and logs its totals."""

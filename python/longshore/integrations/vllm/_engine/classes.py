@@ -1,6 +1,7 @@
 """The classes that ours derive from, and what vLLM's spec decides."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from longshore.integrations.vllm._engine.misfit import assuming, expect, log
@@ -38,7 +39,8 @@ def probe_classes(worker: Any) -> None:
     result_type()
     with assuming("a worker needs no other methods than ours"):
         expect(sorted(worker.__abstractmethods__), [])
-    for method in ("submit_store", "submit_load", "get_finished", "wait", "shutdown"):
+    newer = {"make_compute_wait"} & set(dir(worker_base()))  # From 0.36.
+    for method in ("submit_store", "submit_load", "get_finished", "wait", "shutdown", *newer):
         with assuming(f"a worker's {method} takes the arguments that ours does"):
             expect(_arguments(getattr(worker_base(), method)), _arguments(getattr(worker, method)))
 
@@ -67,6 +69,12 @@ def sizing(spec: Any) -> Sizing:
         return Sizing(spec.num_chunks, spec.blocks_per_chunk, tokens, spec.replicated_layout, spec.config.engine_id)
 
 
+def accepted_keys(spec_class: Any, extra_config: Mapping[str, Any]) -> frozenset[str]:
+    """From 0.36 vLLM refuses a key of the extra config that the spec does not list."""
+    with assuming("a spec lists the keys of the extra config that it takes"):
+        return frozenset(spec_class.get_extra_config_keys(extra_config))
+
+
 class Budget(NamedTuple):
     """`cpu_bytes_to_use`, and the pools among which it is divided."""
 
@@ -80,7 +88,14 @@ def budget(spec: Any) -> Budget:
         ranks, is_shared = spec.config.parallel.world_size, spec.replicated_layout
         # Until 0.34, ranks share only if all are on one host.
         hosts = ranks // getattr(spec.config.parallel, "local_world_size", ranks)
-        return Budget(int(spec.extra_config["cpu_bytes_to_use"]), hosts if is_shared else ranks, is_shared)
+        pools = hosts if is_shared else ranks
+        return Budget(_total_bytes(spec, pools), pools, is_shared)
+
+
+def _total_bytes(spec: Any, pools: int) -> int:
+    """From 0.36 the setting may be left out beside HiSparse, and vLLM then gives a count of plain blocks."""
+    config, given = spec.config, int(spec.extra_config.get("cpu_bytes_to_use") or 0)
+    return given or int(config.default_num_blocks * config.worker_kv_bytes_per_block * pools)
 
 
 class Sharing(NamedTuple):
@@ -100,7 +115,8 @@ def wanted_sharing(spec: Any) -> Sharing | None:
         ranks = getattr(parallel, "local_world_size", parallel.world_size)
         # vLLM does not say how many data-parallel engines a host has, so any of them may be here.
         engines = parallel.data_parallel_size if ranks == parallel.world_size else 1
-        return Sharing(int(spec.extra_config["cpu_bytes_to_use"]) * ranks // parallel.world_size * engines, ranks)
+        hosts = parallel.world_size // ranks
+        return Sharing(_total_bytes(spec, hosts) // hosts * engines, ranks)
 
 
 def resize(spec: Any, chunks: int, size: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from longshore.integrations.vllm._engine import configuration, pages
 from longshore.integrations.vllm._engine.misfit import assuming, expect
 
-_STAGES, _REGION = "longshore_stages", "longshore_region"
+ADDED_KEYS = _STAGES, _REGION = "longshore_stages", "longshore_region"
 
 
 def needing_stages(extra_config: Mapping[str, Any]) -> str | None:

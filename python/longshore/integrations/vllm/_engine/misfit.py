@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-TESTED_VERSIONS = "0.33.0 to 0.35.0"
+TESTED_VERSIONS = "0.33.0 to 0.36.0"
 # vLLM shows only the loggers beneath its own.
 log = logging.getLogger("vllm.longshore")
 

@@ -1,6 +1,8 @@
 """vLLM's secondary tiers. They run in the scheduler's process, on a shared region with a row for each chunk."""
 
 import dataclasses
+import importlib.util
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,17 +22,36 @@ def spec_base() -> Any:
 def probe_tiers(extra_config: Any) -> None:
     """It also has vLLM find the class of each tier."""
     spec_base().build_metric_definitions(extra_config)
-    with assuming("tiers are given jobs of keys and chunks, and say which keys they have loaded"):
-        from vllm.v1.kv_offload.tiering.base import JobResult, TransferJob
-        from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
+    with assuming("the manager registers each job of a tier"):
+        from vllm.v1.kv_offload.tiering import manager
 
-        expect(callable(TieringOffloadingManager.create_store_job), True)
-        for cls, names in ((TransferJob, "job_id keys chunk_ids"), (JobResult, "job_id success successful_keys")):
-            expect(set(names.split()) - {field.name for field in dataclasses.fields(cls)}, set())
+        register = manager.TieringOffloadingManager._register_job  # noqa: SLF001
+        expect(list(inspect.signature(register).parameters)[:2], ["self", "transfer_job"])
+    with assuming("a tier's job has keys and chunks, and its result says which keys were loaded"):
+        from vllm.v1.kv_offload.tiering.base import JobResult
+
+        job = getattr(manager, "TieringTransferJob", manager.TransferJob)
+        store = job(job_id=7, req_context=None, keys=[b"key"], chunk_ids=[3], is_promotion=False)
+        expect((store.job_id, store.is_promotion, _chunks_of(store)), (7, False, {b"key": 3}))
+        if hasattr(job, "materialize"):
+            expect(_chunks_of(job(8, None, [b"key"], is_promotion=True, alloc_fn=print)), {})
+        expect({"job_id", "success", "successful_keys"} - {own.name for own in dataclasses.fields(JobResult)}, set())
     with assuming("a SharedOffloadRegion can be pinned and unlinked"):
-        from vllm.v1.kv_offload.cpu.gpu_worker import SharedOffloadRegion, pin_mmap_region
+        module = _region_module()
+        expect(all(map(callable, (module.pin_mmap_region, module.SharedOffloadRegion._unlink))), True)  # noqa: SLF001
 
-        expect(all(map(callable, (pin_mmap_region, SharedOffloadRegion._unlink))), True)  # noqa: SLF001
+
+def _region_module() -> Any:
+    package = "vllm.v1.kv_offload.cpu"
+    has_endpoints = importlib.util.find_spec(f"{package}.endpoints")  # From 0.36.
+    return importlib.import_module(f"{package}.endpoints.local" if has_endpoints else f"{package}.gpu_worker")
+
+
+def _chunks_of(job: Any) -> dict[bytes, int]:
+    """By their keys. From 0.36 a load gets its chunks only as the tier starts on it, and may end without any."""
+    if hasattr(job, "is_materialized") and not job.is_materialized():
+        return {}
+    return dict(zip(job.keys, job.chunk_ids, strict=True))
 
 
 def rename_model(spec: Any, suffix: str) -> str:
@@ -56,15 +77,17 @@ class Region:
     """A worker's mapping of it."""
 
     def __init__(self, spec: Any, number: int, is_pinned: bool) -> None:
-        from vllm.v1.kv_offload.cpu.gpu_worker import SharedOffloadRegion, pin_mmap_region
-        from vllm.v1.kv_offload.tiering import spec as module
+        from vllm.v1.kv_offload.tiering import spec as tiering
 
-        # From 0.35 it is several files.
-        files = {"num_segments": module.REGION_SEGMENTS} if hasattr(module, "REGION_SEGMENTS") else {}
+        options, module = {}, _region_module()
+        if hasattr(tiering, "REGION_SEGMENTS"):  # From 0.35 it is several files.
+            options["num_segments"] = tiering.REGION_SEGMENTS
+        if hasattr(tiering, "get_device_runtime"):  # From 0.36 it stays unpinned without this.
+            options["registrar"] = tiering.get_device_runtime()
         self._chunks, sizes = spec.num_chunks, (spec.kv_bytes_per_chunk, spec.cpu_page_size_per_worker)
-        self._region = SharedOffloadRegion(spec._engine_id, self._chunks, number, *sizes, **files)  # noqa: SLF001
+        self._region = module.SharedOffloadRegion(spec._engine_id, self._chunks, number, *sizes, **options)  # noqa: SLF001
         if is_pinned:
-            pin_mmap_region(self._region)
+            module.pin_mmap_region(self._region)
 
     def rows(self) -> Any:
         return self._region.base_tensor.view(self._chunks, -1)
@@ -90,15 +113,15 @@ class Seals(Protocol):
 def guard(manager: Any, seals: Seals) -> None:
     """Seals each chunk that a tier or a peer is about to read, and verifies each that a tier has written."""
     with assuming("a TieringOffloadingManager has a primary tier and secondary ones"):
-        view, create = manager.primary_tier.get_kv_memoryview(), manager.create_store_job
+        view, register = manager.primary_tier.get_kv_memoryview(), manager._register_job  # noqa: SLF001
         tiers = list(manager.secondary_tiers)
 
-    def create_store_job(*args: Any, **kwargs: Any) -> Any:
-        job = create(*args, **kwargs)
-        seals.seal(np.asarray(view), job.chunk_ids, list(job.keys))
-        return job
+    def seal_and_register(transfer_job: Any, *args: Any, **kwargs: Any) -> Any:
+        if not transfer_job.is_promotion:
+            seals.seal(np.asarray(view), transfer_job.chunk_ids, list(transfer_job.keys))
+        return register(transfer_job, *args, **kwargs)
 
-    manager.create_store_job = create_store_job
+    manager._register_job = seal_and_register  # noqa: SLF001
     for tier in tiers:
         _Inspector(tier, lambda chunks, keys: seals.verify(np.asarray(view), chunks, keys))
 
@@ -112,7 +135,7 @@ class _Inspector:
         from vllm.v1.kv_offload.base import LookupResult
 
         self._tier, self._verify, self._miss = tier, verify, LookupResult.MISS
-        self._loads: dict[int, dict[bytes, int]] = {}
+        self._loads: dict[int, Any] = {}
         # The tier still says that it has these, and a request would load them for ever.
         self._damaged: set[bytes] = set()
         self._own = {name: getattr(tier, name) for name in self._METHODS}
@@ -127,12 +150,12 @@ class _Inspector:
         return self._own["submit_store"](job)
 
     def submit_load(self, job: Any) -> Any:
-        self._loads[job.job_id] = dict(zip(job.keys, job.chunk_ids, strict=True))
+        self._loads[job.job_id] = job
         return self._own["submit_load"](job)
 
     def get_finished_jobs(self) -> Iterator[Any]:
         for result in self._own["get_finished_jobs"]():
-            chunks = self._loads.pop(result.job_id, {})
+            chunks = _chunks_of(self._loads.pop(result.job_id)) if result.job_id in self._loads else {}
             keys = list(chunks if result.success else result.successful_keys or ())
             verdicts = dict(zip(keys, self._verify([chunks[key] for key in keys], keys), strict=True)) if keys else {}
             if damaged := [key for key in keys if not verdicts[key]]:
