@@ -11,6 +11,7 @@ import torch
 pytest.importorskip("vllm", reason="`scripts/engines` installs it")
 
 import vllm_rig as rig
+from vllm.platforms import PlatformEnum
 
 from longshore import kv
 from longshore.integrations import _shared_memory
@@ -231,7 +232,7 @@ def test_ranks_with_different_data_keep_apart():
 
 
 def test_ranks_share_on_rocm_too(monkeypatch):
-    monkeypatch.setattr(rig.current_platform, "is_rocm", lambda: True)
+    monkeypatch.setattr(rig.current_platform, "_enum", PlatformEnum.ROCM)
     assert not rig.spec(4096, 4, {}, ranks=2, replicated_layout=True).replicated_layout
     assert rig.spec(4096, 4, ranks=2, replicated_layout=True).replicated_layout
 
