@@ -1,6 +1,7 @@
 """The spec as vLLM's factory makes it, and its worker as vLLM's connector drives it."""
 
 import logging
+import math
 import os
 import uuid
 from unittest import mock
@@ -197,6 +198,20 @@ def test_the_model_overwrites_a_flushed_stores_blocks_only_after_it(extra, carri
     assert torch.equal(tensor, original)
 
 
+def test_the_models_stream_is_told_to_wait_for_the_queues_of_unfinished_jobs(monkeypatch):
+    worker, model = rig.worker(rig.caches(random_pages([4096])), 4), mock.Mock()
+    monkeypatch.setattr(kv.HostPool, "save", lambda *_: mock.Mock(seconds=None, done=lambda: False))
+    worker.wait({ended := rig.load(worker, *rig.job([2], [0]))})
+    running = rig.store(worker, *rig.job([1], [1]))
+    for queue in worker._queues:
+        queue.stream = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: model)
+    worker.make_compute_wait({ended, running + 1})
+    model.wait_stream.assert_not_called()
+    worker.make_compute_wait({ended, running})
+    model.wait_stream.assert_called_once_with(worker._stores.stream)
+
+
 @pytest.mark.gpu
 def test_the_model_waits_for_the_named_jobs_only_and_the_host_for_none():
     (tensor,) = random_pages([4096])
@@ -214,11 +229,15 @@ def test_the_model_waits_for_the_named_jobs_only_and_the_host_for_none():
 
 
 @pytest.mark.skipif(not hasattr(rig.config.OffloadingConfig, "default_num_blocks"), reason="this vLLM needs the bytes")
-def test_ranks_share_a_pool_that_vllm_has_sized_by_itself(monkeypatch):
-    monkeypatch.setattr(_shared_memory, "rocm_limit", lambda: 2 * 100 * 4096)
-    for blocks, is_shared in ((100, True), (101, False)):
-        spec = rig.spec(4096, 0, ranks=2, replicated_layout=True, default_num_blocks=blocks)
-        assert (spec.num_chunks, spec.replicated_layout) == (blocks, is_shared)
+@pytest.mark.parametrize("per_chunk", [1, 4])
+def test_a_pool_of_vllms_default_size_takes_no_more_where_ranks_cannot_share_it(monkeypatch, per_chunk):
+    def chunks(block_bytes, extra=rig.LONGSHORE, **options):
+        return rig.spec(block_bytes, 0, extra, per_chunk, ranks=2, default_num_blocks=158, **options).num_chunks
+
+    wanted = math.ceil(158 / per_chunk)
+    assert chunks(5000) == chunks(5000, replicated_layout=True) == chunks(5000, {}) == wanted
+    monkeypatch.setenv("LONGSHORE_POOL_MEMORY", "driver")
+    assert chunks(4096, replicated_layout=True) == wanted // 2
 
 
 def test_ranks_with_different_data_keep_apart():

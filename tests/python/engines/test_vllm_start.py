@@ -68,10 +68,10 @@ def test_the_spec_refuses_a_dtype_that_the_model_chose_as_it_loaded():
 
 
 @pytest.mark.skipif(not hasattr(rig.base.OffloadingSpec, "extra_config_keys"), reason="this vLLM takes any key")
-def test_vllm_takes_all_our_keys_and_still_refuses_a_misspelt_one(tmp_path):
+def test_vllm_takes_all_our_keys_and_a_misspelt_one_is_refused_before_the_model_loads(tmp_path):
     Engine(tmp_path, offloading(block_quota=2, packed=False, codec="exact", secondary_tiers=[]), [DENSE])
     with pytest.raises(ValueError, match=r"keys for LongshoreSpec: codex$"):
-        Engine(tmp_path, offloading(codex="exact", store_trigger="on_preemption"), [DENSE])
+        configure(tmp_path, offloading(codex="exact", store_trigger="on_preemption"))
 
 
 def test_a_server_that_does_not_name_the_spec_is_left_alone(tmp_path, monkeypatch):

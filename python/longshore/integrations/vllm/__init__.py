@@ -30,6 +30,7 @@ def _check(extra_config: Any, cache_dtype: str, has_recurrent_state: bool) -> No
     from longshore.integrations.vllm._spec import checked_settings
 
     checked_settings(extra_config, cache_dtype, has_recurrent_state)
+    configuration.refuse_unknown_keys(extra_config)
     if executor.needing_stages(extra_config):
         # A forked engine does not load the plug-in again.
         executor.share_stages()

@@ -50,7 +50,7 @@ class LongshoreSpec(_CPUOffloadingSpec):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         extra_config, cache_dtype = configuration.extra_config_and_dtype(config)
         self._settings = checked_settings(extra_config, cache_dtype)
-        super().__init__(config)
+        super().__init__(classes.with_budget(config))
         classes.decline_async_init(self)
         if executor.needing_stages(extra_config):
             self._stages = executor.shared_stages(extra_config)

@@ -1,6 +1,8 @@
 """The classes that ours derive from, and what vLLM's spec decides."""
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -88,14 +90,20 @@ def budget(spec: Any) -> Budget:
         ranks, is_shared = spec.config.parallel.world_size, spec.replicated_layout
         # Until 0.34, ranks share only if all are on one host.
         hosts = ranks // getattr(spec.config.parallel, "local_world_size", ranks)
-        pools = hosts if is_shared else ranks
-        return Budget(_total_bytes(spec, pools), pools, is_shared)
+        return Budget(int(spec.extra_config["cpu_bytes_to_use"]), hosts if is_shared else ranks, is_shared)
 
 
-def _total_bytes(spec: Any, pools: int) -> int:
-    """From 0.36 the setting may be left out beside HiSparse, and vLLM then gives a count of plain blocks."""
-    config, given = spec.config, int(spec.extra_config.get("cpu_bytes_to_use") or 0)
-    return given or int(config.default_num_blocks * config.worker_kv_bytes_per_block * pools)
+def with_budget(config: Any) -> Any:
+    """From 0.36 `cpu_bytes_to_use` may be left out beside HiSparse. This fills in what vLLM's own pools would take."""
+    if config.extra_config.get("cpu_bytes_to_use") or not getattr(config, "default_num_blocks", None):
+        return config
+    with assuming("a default size is a count of plain blocks, whose chunks are aligned"):
+        parallel, blocks = config.parallel, config.cache.blocks_per_chunk
+        pools = parallel.world_size // (parallel.local_world_size if config.replicated_layout else 1)
+        chunk_bytes = config.worker_kv_bytes_per_block * blocks
+        chunk_bytes += -chunk_bytes % spec_base().BLOCK_SIZE_ALIGNMENT
+        size = math.ceil(config.default_num_blocks / blocks) * chunk_bytes * pools
+        return dataclasses.replace(config, extra_config={**config.extra_config, "cpu_bytes_to_use": size})
 
 
 class Sharing(NamedTuple):
@@ -115,8 +123,7 @@ def wanted_sharing(spec: Any) -> Sharing | None:
         ranks = getattr(parallel, "local_world_size", parallel.world_size)
         # vLLM does not say how many data-parallel engines a host has, so any of them may be here.
         engines = parallel.data_parallel_size if ranks == parallel.world_size else 1
-        hosts = parallel.world_size // ranks
-        return Sharing(_total_bytes(spec, hosts) // hosts * engines, ranks)
+        return Sharing(int(spec.extra_config["cpu_bytes_to_use"]) * ranks // parallel.world_size * engines, ranks)
 
 
 def resize(spec: Any, chunks: int, size: int) -> None:

@@ -3,6 +3,8 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from longshore.integrations.vllm._engine.misfit import assuming
@@ -45,6 +47,16 @@ def when_configured(check: Callable[[Mapping[str, Any], str, bool], None]) -> No
         return config
 
     arguments.create_engine_config = create_and_check
+
+
+def refuse_unknown_keys(extra_config: Mapping[str, Any]) -> None:
+    """From 0.36 vLLM does so itself, but only after the model has loaded."""
+    with assuming("the offloading connector has a module for its configuration"):
+        from vllm.distributed.kv_transfer.kv_connector.v1.offloading import config
+
+    if validate := getattr(config, "validate_extra_config", None):
+        with suppress(AttributeError):  # It has come to need more than the keys, and will have its turn.
+            validate(SimpleNamespace(extra_config=extra_config))
 
 
 def extra_config_and_dtype(config: Any) -> tuple[Mapping[str, Any], str]:
